@@ -2,7 +2,7 @@
 
 import pytest
 
-from memkit.pytest_plugin.json_option import check_json_path
+from memkit.pytest_plugin.options import check_json_path
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

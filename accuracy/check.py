@@ -21,7 +21,7 @@ from pathlib import Path
 import tables
 from figures import Figure, PublicCase, read_case
 
-from memkit.records.writing import write_atomically
+from memkit.common.writing import write_atomically
 from memkit.run.progress import ProgressBar
 
 HERE = Path(__file__).absolute().parent

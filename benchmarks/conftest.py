@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from memkit.catalog.optimizers import find_recipe, optimizer_key
 from memkit.pytest_plugin import matrices, memory_session
 from memkit.records.case import with_input_size
-from memkit.records.optimizers import find_recipe, optimizer_key
 
 SMALL_MODELS = {"transformer": "transformer-small:layers=1,ff=128", "gpt": "gpt-micro"}
 # Few tokens, since most CPUs multiply fp16 matrices far slower than fp32 ones.

@@ -27,7 +27,7 @@ from memkit.report.terminal import render_table
 from memkit.run.known_cases import with_known_traits
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import STEPS, WARMUP, QueuedJob
-from memkit.run.step_time import estimate_seconds
+from memkit.timing.step_time import estimate_seconds
 from memkit.worker.protocol import Job, Loop
 
 ADAMW = memkit.Case("transformer-500m", "adamw", "bf16")

@@ -2,8 +2,8 @@
 
 import pytest
 
+from memkit.catalog.optimizers import OPTIMIZERS
 from memkit.records.case import DTYPES
-from memkit.records.optimizers import OPTIMIZERS
 
 TELLING = [
     {"optimizer": optimizer, "dtype": dtype, "offload": offload, "checkpointing": checkpointing}

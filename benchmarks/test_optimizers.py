@@ -2,7 +2,7 @@
 
 import pytest
 
-from memkit.records.optimizers import OPTIMIZERS
+from memkit.catalog.optimizers import OPTIMIZERS
 
 
 @pytest.mark.matrix(

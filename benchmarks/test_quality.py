@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from memkit.records.optimizers import OPTIMIZERS
+from memkit.catalog.optimizers import OPTIMIZERS
 
 CONTEXT, WIDTH, ALPHABET, BATCH, UPDATES = 8, 256, 128, 128, 200
 SETTINGS = {"backend": "cpu", "warmup": 0, "steps": 1}

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 from memkit._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from memkit.common.errors import BackendUnavailableError
+    from memkit.common.sizes import format_bytes, parse_bytes
     from memkit.formula.api import predict
     from memkit.plan.api import fit
     from memkit.probes.allocator import AllocatorProbe
@@ -21,9 +23,7 @@ if TYPE_CHECKING:
     from memkit.probes.saved import SavedTensorTracker
     from memkit.records.case import Case
     from memkit.records.command import Command
-    from memkit.records.errors import BackendUnavailableError
     from memkit.records.measurement import Measurement
-    from memkit.records.sizes import format_bytes, parse_bytes
     from memkit.run.api import measure, sweep
 
 __all__ = [
@@ -45,17 +45,17 @@ __all__ = [
 
 _HOMES = {
     "AllocatorProbe": "probes.allocator",
-    "BackendUnavailableError": "records.errors",
+    "BackendUnavailableError": "common.errors",
     "Case": "records.case",
     "Command": "records.command",
     "Measurement": "records.measurement",
     "RssSampler": "probes.rss",
     "SavedTensorTracker": "probes.saved",
     "fit": "plan.api",
-    "format_bytes": "records.sizes",
+    "format_bytes": "common.sizes",
     "measure": "run.api",
     "memory_report": "probes.inventory",
-    "parse_bytes": "records.sizes",
+    "parse_bytes": "common.sizes",
     "predict": "formula.api",
     "sweep": "run.api",
 }

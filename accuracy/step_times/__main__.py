@@ -17,12 +17,12 @@ from pathlib import Path
 from accuracy.step_times import fitting
 from accuracy.step_times.fitting import Sample
 from memkit.backends.selection import select_backend
-from memkit.records.gpus import find_gpu
+from memkit.catalog.gpus import find_gpu
 from memkit.records.work import StepTrace
 from memkit.report.terminal import render_table
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import QueuedJob
-from memkit.run.step_time import FITTED
+from memkit.timing.step_time import FITTED
 from memkit.worker.protocol import Job, Loop
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text("utf-8"))

@@ -10,9 +10,9 @@ from dataclasses import dataclass, fields
 
 import numpy
 
-from memkit.records.gpus import GpuProfile
+from memkit.catalog.gpus import GpuProfile
 from memkit.records.work import StepTrace
-from memkit.run.step_time import Efficiencies, estimate_seconds
+from memkit.timing.step_time import Efficiencies, estimate_seconds
 
 NAMES = [field.name for field in fields(Efficiencies)]
 # One guess for all shares. What no time depends on stays at it, so it knows nothing of any card.

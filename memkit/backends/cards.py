@@ -15,9 +15,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from memkit.backends.card_problems import CardFacts, Survey, has_kernels, why_no_card, why_not_cuda
 from memkit.backends.installed import installed_torch
-from memkit.records.errors import BackendUnavailableError
-from memkit.records.gpus import Architecture, GpuProfile, gpu_profiles
-from memkit.records.sizes import KIB
+from memkit.catalog.gpus import Architecture, GpuProfile, gpu_profiles
+from memkit.common.errors import BackendUnavailableError
+from memkit.common.sizes import KIB
 
 _PROBE = Path(__file__).with_name("card_probe.py")
 _PROBE_SECONDS = 120

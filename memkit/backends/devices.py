@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from memkit.backends import ranks
-from memkit.backends.lone_rank import LoneRank
 from memkit.backends.spills import SpillWatch
+from memkit.catalog.gpus import GpuProfile
+from memkit.common.sizes import format_bytes
 from memkit.compat import allocator, cuda
+from memkit.distributed import ranks
+from memkit.distributed.lone_rank import LoneRank
+from memkit.records.attribution import AtOom
 from memkit.records.command import Command
-from memkit.records.findings import AtOom
-from memkit.records.gpus import GpuProfile
 from memkit.records.measurement import ENGINE_FALLBACK, OOM_CAUGHT, Caveat
-from memkit.records.sizes import format_bytes
 
 # How CUDA and its libraries say that an allocation of their own has failed. The compiler puts the
 # text of what it has caught into its own error.
@@ -89,7 +89,7 @@ class Device:
 
     def play_lone_rank(self) -> None:
         """From now on a process group has no other members."""
-        self._rank = self._rank or LoneRank(self.mark_as_guessed)
+        self._rank = self._rank or LoneRank(self.mark_as_made_up)
 
     def skip_unread_values(self, expects_reads: bool) -> None:
         """Before each step: may stop working out values that the steps have no use for."""
@@ -108,7 +108,7 @@ class Device:
     def count_cycles(self, times: int) -> None:
         """Counts the caveats of the cycle that was just found that many times more."""
 
-    def mark_as_guessed(self, tensor: torch.Tensor) -> None:
+    def mark_as_made_up(self, tensor: torch.Tensor) -> None:
         """The tensor's value is not what a real run would have."""
 
     def synchronize(self) -> None:
@@ -148,7 +148,7 @@ class Device:
         """Of those that were counted, where the backend can tell. cuBLAS's is left out."""
         return None
 
-    def most_read_stand_in(self) -> Caveat | None:
+    def most_read_value(self) -> Caveat | None:
         """The most frequent read of a stand-in, which a loop may be waiting on."""
         return None
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from memkit.backends.installed import installed_torch
-from memkit.backends.null.cache import cache_root, is_intact, write_checksum
 from memkit.backends.null.toolchain import run_compiler
-from memkit.records.disks import full_disk_advice, says_disk_is_full
+from memkit.common.cache import cache_root, is_intact, write_checksum
+from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 
 def find_cxx() -> list[str] | None:

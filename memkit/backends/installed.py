@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from memkit.records.errors import BackendUnavailableError
+from memkit.common.errors import BackendUnavailableError
 
 # These change what torch allocates.
 _ALLOCATOR_VARIABLES = (

@@ -21,9 +21,9 @@ from memkit.backends.cards import Card, find_cards
 from memkit.backends.installed import installed_torch
 from memkit.backends.null.build import ensure_built, preload_environment
 from memkit.backends.null.runtime import COUNT_VARIABLE, OWNER_VARIABLE
-from memkit.records.errors import BackendUnavailableError
-from memkit.records.gpus import DEFAULT_GPU, GpuProfile, find_gpu
-from memkit.records.sizes import GIB
+from memkit.catalog.gpus import DEFAULT_GPU, GpuProfile, find_gpu
+from memkit.common.errors import BackendUnavailableError
+from memkit.common.sizes import GIB
 
 _NULL_WORKER_RSS = 3 * GIB // 2
 _OLDEST_SM_IN_CUDA_13 = 75
@@ -116,7 +116,7 @@ def select_backend(name: str = AUTO, gpu: str | None = None) -> Backend:
     return replace(cpu, reason="; ".join(obstacles), is_fallback=True)
 
 
-def null_twin(backend: Backend, memory: int | None = None) -> Backend:
+def on_null(backend: Backend, memory: int | None = None) -> Backend:
     """The null backend, playing the same card as `backend`, or that card in another size."""
     assert backend.card is not None
     return _open("null", replace(backend.card, memory=memory or backend.card.memory))

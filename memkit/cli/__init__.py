@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from memkit._version import __version__
-from memkit.records.disks import full_disk_advice, says_disk_is_full
-from memkit.records.errors import BackendUnavailableError, UnsupportedError, WorkloadError
-from memkit.records.words import AssumedWarning
+from memkit.common.errors import BackendUnavailableError, UnsupportedError, WorkloadError
+from memkit.common.words import AssumedWarning
+from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 COMMANDS = (
     *("run", "bench", "fit", "predict", "compare", "report", "history"),

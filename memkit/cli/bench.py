@@ -7,14 +7,20 @@ import sys
 from pathlib import Path
 
 from memkit.backends.selection import Backend, select_backend
-from memkit.cli.axes import MODEL_HELP, add_axis_options, count, read_axes
-from memkit.cli.options import add_backend_options
-from memkit.records.axes import AXES, TECHNIQUES
+from memkit.catalog.hub_configs import read_config
+from memkit.catalog.models import HUB_PREFIX, is_from_hub, model_key
+from memkit.cli.options import (
+    AXES,
+    MODEL_HELP,
+    TECHNIQUES,
+    add_axis_options,
+    add_backend_options,
+    count,
+    read_axes,
+)
+from memkit.common.writing import check_writable, write_atomically
 from memkit.records.case import Case, with_input_size
-from memkit.records.hub_configs import read_config
 from memkit.records.measurement import Measurement
-from memkit.records.model_names import HUB_PREFIX, is_from_hub, model_key
-from memkit.records.writing import check_writable, write_atomically
 from memkit.report.summary import render_matrix
 from memkit.run.api import measure_all
 from memkit.run.runs import STEPS, TIMEOUT, WARMUP, Schedule

@@ -11,10 +11,10 @@ from memkit.backends.extensions import OPERATOR_LOG, Extension
 from memkit.backends.installed import installed_torch, library_versions
 from memkit.backends.null.values.shortcut import SHORTCUT
 from memkit.backends.selection import select_backend
+from memkit.catalog.gpus import DEFAULT_GPU
+from memkit.common.errors import BackendUnavailableError
 from memkit.compat.patches import Patch
 from memkit.records.case import Case
-from memkit.records.errors import BackendUnavailableError
-from memkit.records.gpus import DEFAULT_GPU
 from memkit.report.terminal import render_fields
 from memkit.run.api import measure
 from memkit.run.scripts import describe_protection

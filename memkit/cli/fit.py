@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from memkit.cli.axes import MODEL_HELP, add_axis_options, count, read_axes
-from memkit.records.axes import TECHNIQUES, flag_of
+from memkit.cli.options import MODEL_HELP, TECHNIQUES, add_axis_options, count, flag_of, read_axes
 from memkit.records.case import Case
 from memkit.records.command import Command
 from memkit.records.plan import LARGEST

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from memkit.records.gpus import DEFAULT_GPU, gpu_profiles
-from memkit.records.sizes import format_bytes
+from memkit.catalog.gpus import DEFAULT_GPU, gpu_profiles
+from memkit.common.sizes import format_bytes
 from memkit.report.terminal import render_table, wrap
 
 

@@ -7,7 +7,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from memkit.cli.axes import count
+from memkit.cli.options import count
 from memkit.formula.api import FORMULAS, predict
 from memkit.formula.sources import bench_advice
 from memkit.records.case import dtype_key

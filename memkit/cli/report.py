@@ -6,12 +6,12 @@ import argparse
 from pathlib import Path
 
 from memkit.cli.options import add_policy_options
+from memkit.common.reading import read_json
+from memkit.common.writing import check_writable, write_atomically
 from memkit.gate.baseline import Contents, entries_of, read_contents
 from memkit.gate.comparison import compare
 from memkit.gate.policy import parse_policy
-from memkit.records.reading import read_json
 from memkit.records.results_file import parse_results, parse_unmeasured
-from memkit.records.writing import check_writable, write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

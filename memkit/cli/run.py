@@ -15,12 +15,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from memkit.catalog.gpus import LARGEST_MEMORY
 from memkit.cli.options import add_backend_options
-from memkit.records.checks import check_count, check_timeout
+from memkit.common.errors import check_count, check_timeout
+from memkit.common.writing import check_writable, write_atomically
 from memkit.records.command import Command
-from memkit.records.gpus import LARGEST_MEMORY
 from memkit.records.measurement import Measurement
-from memkit.records.writing import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from memkit.run.scripts import ScriptRun
@@ -60,7 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from memkit.backends.selection import select_backend
     from memkit.run.advice import check_advisable
-    from memkit.run.environment import describe_script_run, worker_variables
+    from memkit.run.launch.environment import describe_script_run, worker_variables
     from memkit.run.results import check_snapshot, to_measurement
     from memkit.run.scripts import ScriptRun
     from memkit.worker.protocol import Job, Script

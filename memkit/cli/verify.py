@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from memkit.cli.verify_cases import CASES, missing_package
 from memkit.cli.verify_file import Verification, read_verification, unused_file, write_verification
+from memkit.common.writing import check_writable
 from memkit.records.measurement import Measurement
-from memkit.records.writing import check_writable
 from memkit.report.measurement import outcome_text, size_text
 from memkit.report.terminal import ABSENT, render_table, wrap
 
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _verify(path: Path | None, names: list[str], deadline: float) -> tuple[Verification, Path]:
     from memkit.backends.cards import survey_machine
-    from memkit.backends.selection import null_twin, select_backend
+    from memkit.backends.selection import on_null, select_backend
 
     if path:
         check_writable(path, "results", b"{")
@@ -68,7 +68,7 @@ def _verify(path: Path | None, names: list[str], deadline: float) -> tuple[Verif
     assert real.card is not None
     if not path:
         check_writable(path := unused_file(real.card), "results", b"{")
-    backends, names = (real, null_twin(real)), _without_skipped(names)
+    backends, names = (real, on_null(real)), _without_skipped(names)
     print(wrap(f"Running {len(names)} cases on {real.gpu_name} and on its null twin."), flush=True)
     results = _measure(names, backends, deadline)
     found = Verification(
@@ -84,7 +84,7 @@ def _verify(path: Path | None, names: list[str], deadline: float) -> tuple[Verif
 
 def _replay(path: Path, names: list[str], deadline: float) -> Verification:
     from memkit.backends.installed import installed_torch
-    from memkit.backends.selection import Backend, null_twin
+    from memkit.backends.selection import Backend, on_null
 
     earlier = read_verification(path)
     on_card = dict(zip(earlier.cases, earlier.cuda, strict=True))
@@ -93,7 +93,7 @@ def _replay(path: Path, names: list[str], deadline: float) -> Verification:
     then, now = earlier.cuda[0].environment.torch, installed_torch().version
     if then != now:
         print(wrap(f"The card ran torch {then} and this is {now}, which may allocate otherwise."))
-    results = _measure(names, [null_twin(Backend("null", profile=earlier.card))], deadline)
+    results = _measure(names, [on_null(Backend("null", profile=earlier.card))], deadline)
     return Verification(
         card=earlier.card,
         driver_cuda=earlier.driver_cuda,

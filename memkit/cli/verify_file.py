@@ -9,12 +9,12 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from memkit.records.errors import BadFileError
-from memkit.records.gpus import GpuProfile
+from memkit.catalog.gpus import GpuProfile
+from memkit.common.errors import BadFileError
+from memkit.common.reading import read_json
+from memkit.common.writing import write_atomically
 from memkit.records.measurement import Measurement
-from memkit.records.reading import read_json
 from memkit.records.results_file import convert
-from memkit.records.writing import write_atomically
 
 SCHEMA = 1
 

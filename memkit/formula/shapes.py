@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from memkit.common.errors import check_count
 from memkit.formula.configs import NotDescribedError, Settings
 from memkit.formula.decoder import Decoder, Experts
-from memkit.records.checks import check_count
 
 _MOST_LAYERS = 100_000  # each is counted by itself
 

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from memkit.catalog.hub_configs import read_config
+from memkit.catalog.models import HUB_PREFIX, is_from_hub, model_key
 from memkit.formula.configs import NotDescribedError
-from memkit.records.hub_configs import read_config
-from memkit.records.model_names import HUB_PREFIX, is_from_hub, model_key
 
 
 def config_of(source: object) -> Mapping[str, Any]:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from memkit.common.errors import check_count
+from memkit.common.sizes import MIB
 from memkit.formula.decoder import Decoder
-from memkit.records.checks import check_count
-from memkit.records.sizes import MIB
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from memkit.common.errors import BadFileError
+from memkit.common.reading import read_json
+from memkit.common.writing import write_atomically
 from memkit.gate.likeness import describe_workload
 from memkit.records.attribution import Alive, Line
-from memkit.records.errors import BadFileError
 from memkit.records.measurement import ENGINE_FALLBACK, Measurement, Status, has_caveat, headline
-from memkit.records.reading import read_json
 from memkit.records.results_file import (
     check_sizes,
     convert,
@@ -22,7 +23,6 @@ from memkit.records.results_file import (
     parse_unmeasured,
     sizes_of,
 )
-from memkit.records.writing import write_atomically
 
 FORMAT, SCHEMA = "memkit-baseline", 1
 # Modules and lines below this share of the peak are left out, which keeps a diff short.
@@ -217,3 +217,22 @@ def _parse(data: Any, path: Path) -> Contents:
         if not (name.strip("/ ") and reason.strip()):
             raise BadFileError(f'{path}: write the exemption {name!r} as "TEST ID": "the reason"')
     return baseline
+
+
+def is_within(name: str, scope: str) -> bool:
+    """A scope is a test's id, or its function, class, file or folder. An empty one is the root."""
+    scope = scope.rstrip("/")
+    return scope in ("", name) or name.startswith((f"{scope}/", f"{scope}::", f"{scope}["))
+
+
+def look_up(name: str, by_scope: Mapping[str, str]) -> str | None:
+    """What the narrowest scope that holds the test says."""
+    if name in by_scope:
+        return by_scope[name]
+    scopes = [scope for scope in by_scope if is_within(name, scope)]
+    return by_scope[max(scopes, key=len)] if scopes else None
+
+
+def without_folders(name: str) -> str:
+    path, separator, test = name.partition("::")
+    return path.rpartition("/")[2] + separator + test

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from memkit.gate.baseline import Contents, Entry
+from memkit.gate.baseline import Contents, Entry, look_up, without_folders
 from memkit.gate.growth import Growth, explain
-from memkit.gate.ids import look_up, without_folders
 from memkit.gate.likeness import differences, why_unlike
 from memkit.gate.policy import LEAK, WORK, Policy
 from memkit.gate.workspaces import (

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from memkit.gate.baseline import Causes, Entry
-from memkit.records.attribution import kind_name
-from memkit.records.packages import package_of
+from memkit.records.attribution import kind_name, package_of
 
 _MOST_SHOWN = 3
 _LEAST_LIKENESS = 0.6

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from memkit.common.errors import BadFileError
 from memkit.gate.baseline import Entries, Entry, read_baseline
 from memkit.gate.policy import WORK
-from memkit.records.errors import BadFileError
 
 UNCOMMITTED = "(now)"
 

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from memkit.common.sizes import KIB, format_bytes, parse_bytes
 from memkit.records.results_file import FLOPS, TRANSFERS
-from memkit.records.sizes import KIB, format_bytes, parse_bytes
 
 DEFAULT_TOLERANCE = "1%,2MiB"
 LEAK = "leak_per_step"

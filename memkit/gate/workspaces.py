@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from memkit.common.sizes import MIB, format_bytes
 from memkit.gate.baseline import Entry
 from memkit.gate.policy import DEVICE_PEAKS
-from memkit.records.sizes import MIB, format_bytes
 
 _BLOCK_ROUNDING = 2 * MIB  # a block can be larger than what was asked for
 FALLBACK_REMARK = (

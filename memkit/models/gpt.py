@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from memkit.catalog.models import TransformerSize, find_preset
 from memkit.models.transformer import Block, Device
-from memkit.records.presets import TransformerSize, find_preset
 
 
 class _Linear(nn.Linear):

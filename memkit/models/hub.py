@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memkit.catalog.hub_configs import read_config
+from memkit.common.errors import UnsupportedError, missing_package
 from memkit.compat.transformers import can_build, weight_initializer
-from memkit.records.errors import UnsupportedError, missing_package
-from memkit.records.hub_configs import read_config
 
 # The first that knows the config is the task.
 _TASKS = ("Seq2SeqLM", "MaskedLM", "CausalLM", "ImageClassification", "ImageTextToText")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from memkit.records.presets import TransformerSize, find_preset
+from memkit.catalog.models import TransformerSize, find_preset
 
 Device = torch.device | str | None
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from memkit.records.errors import UnsupportedError, missing_package
-from memkit.records.optimizers import LEARNING_RATE, OPTIMIZERS, find_recipe
+from memkit.catalog.optimizers import LEARNING_RATE, OPTIMIZERS, find_recipe
+from memkit.common.errors import UnsupportedError, missing_package
 
 
 def build_optimizer(

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from memkit.common.sizes import format_bytes
 from memkit.plan.batches import fits
 from memkit.records.measurement import OOM_CAUGHT, Caveat, Measurement, has_caveat
-from memkit.records.sizes import format_bytes
 
 
 def _allowed(result: Measurement) -> int:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from memkit.plan import speed
 from memkit.plan.facts import ModelFacts
 from memkit.plan.searcher import Search
 from memkit.records.case import Case
 from memkit.records.command import Command
-from memkit.records.measurement import OOM_CAUGHT, has_caveat, headline
+from memkit.records.measurement import OOM_CAUGHT, Measurement, has_caveat, headline
 from memkit.records.plan import Fit
 
 
-def case_at(case: Case, search: Search, notch: int) -> Case:
-    batch, seq = search.scale.size(notch)
+def case_at(case: Case, search: Search, point: int) -> Case:
+    batch, seq = search.scale.size(point)
     return replace(case, batch=batch, seq=seq)
 
 
@@ -26,9 +27,9 @@ def answer_of(search: Search, facts: ModelFacts | None, code: str) -> Fit:
     samples: int | None = batch
     tokens = None
     if case and facts:
-        samples, tokens = speed.of_a_case(case, facts.takes_tokens)
+        samples, tokens = work_of_a_case(case, facts.takes_tokens)
     elif isinstance(search.at(best), Command):
-        samples, tokens = speed.of_a_command(result)
+        samples, tokens = work_of_a_command(result)
     seconds = result.estimated_step_seconds
     return Fit(
         case,
@@ -55,8 +56,8 @@ def notes_on(search: Search) -> Iterator[str]:
         )
     elif scale.context and scale.largest == "seq" and batches.best == scale.last:
         yield f"No sequence beyond the model's context of {scale.context:,} tokens was tried."
-    for notch, failed in sorted(batches.results.items()):
-        where = f"{search} at {scale.label(notch)}"
+    for point, failed in sorted(batches.results.items()):
+        where = f"{search} at {scale.label(point)}"
         if has_caveat(failed.caveats, OOM_CAUGHT):
             yield (
                 f"{where}: it caught an out of memory error and went on, which does not count as "
@@ -66,3 +67,24 @@ def notes_on(search: Search) -> Iterator[str]:
         if failed.status not in ("ok", "oom"):
             yield f"{where}: {failed.status}: {headline(failed.message)}"
             return
+
+
+def work_of_a_case(case: Case, takes_tokens: bool) -> tuple[int, int | None]:
+    """Samples and tokens. Under tensor parallelism all ranks share one batch."""
+    samples = (case.batch or 1) * (1 if case.parallelism == "tp" else case.world_size)
+    return samples, samples * case.seq if takes_tokens and case.seq else None
+
+
+def work_of_a_command(result: Measurement) -> tuple[int | None, int | None]:
+    """From what its model was seen to get, since {batch} may be that of a rank or of them all."""
+    seen = result.observed
+    if seen is None or not seen.inputs or seen.shapes_varied:
+        return None, None
+    if len(seen.parallelism) > 1 or len(seen.optimizers) > 1:  # which passes share a batch?
+        return None, None
+    dtype, sizes = re.findall(r"(\w+)\[([\d, ]*)\]", seen.inputs[0])[0]  # its first tensor
+    shape = list(map(int, re.findall(r"\d+", sizes)))
+    ranks = 1 if "tensor parallelism" in seen.parallelism else result.environment.world_size
+    batches = ranks * max(seen.backward_passes, 1)
+    are_tokens = dtype in ("int32", "int64") and len(shape) == 2
+    return batches * math.prod(shape[:1]), batches * math.prod(shape) if are_tokens else None

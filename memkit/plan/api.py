@@ -9,20 +9,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from memkit.backends.selection import null_twin
+from memkit.backends.selection import on_null
+from memkit.catalog.gpus import DEFAULT_GPU, LARGEST_MEMORY
+from memkit.common.errors import WorkloadError, check_count
 from memkit.plan import scripts, subjects
 from memkit.plan.answers import answer_of, case_at, notes_on
 from memkit.plan.batches import BatchSearch, fits
-from memkit.plan.commands import scale_of
 from memkit.plan.hardware import Hardware, every_card, is_every_card, list_hardware
-from memkit.plan.scales import Scale
+from memkit.plan.scales import Scale, scale_of
 from memkit.plan.searcher import Say, Search, Searcher
 from memkit.plan.subjects import Subject
 from memkit.records.case import PARALLELISMS, Case, with_input_size
-from memkit.records.checks import check_count
 from memkit.records.command import Command
-from memkit.records.errors import WorkloadError
-from memkit.records.gpus import DEFAULT_GPU, LARGEST_MEMORY
 from memkit.records.measurement import Measurement
 from memkit.records.plan import LARGEST, Fit, Largest, Plan
 from memkit.run.api import is_interactive
@@ -235,7 +233,7 @@ class _Planner:
             result = search.batches.results.get(least)
             if result is None or result.status in ("ok", "oom"):
                 say(f"nothing fits; measuring {search} without its limit")
-                unlimited = null_twin(search.hardware.backend, LARGEST_MEMORY)
+                unlimited = on_null(search.hardware.backend, LARGEST_MEMORY)
                 result = run_quietly(search.at(least), self.schedule, unlimited)
             if result.status == "ok":
                 smallest = self._smallest_gpu(search.at(least), result)

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from memkit.backends.selection import Backend
+from memkit.catalog.models import find_preset, is_a_function, is_a_preset, is_from_hub
+from memkit.common.errors import WorkloadError
 from memkit.records.case import Case
-from memkit.records.errors import WorkloadError
 from memkit.records.measurement import headline
-from memkit.records.model_names import is_a_function, is_a_preset, is_from_hub
-from memkit.records.presets import find_preset
 from memkit.run.known_cases import PRELOADS_OF_TRANSFORMERS
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import QueuedJob

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from memkit.backends.selection import Backend, select_backend
+from memkit.catalog.gpus import GpuProfile, gpu_profiles
+from memkit.common.errors import BackendUnavailableError, check_count
 from memkit.records.case import parallelism_key
-from memkit.records.checks import check_count
-from memkit.records.errors import BackendUnavailableError
-from memkit.records.gpus import GpuProfile, gpu_profiles
 from memkit.records.plan import describe_cards
 
 

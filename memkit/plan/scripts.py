@@ -12,15 +12,15 @@ from pathlib import Path
 
 import jinja2
 
-from memkit.backends.ranks import split_into_nodes
+from memkit.catalog.models import HUB_PREFIX, is_from_hub
+from memkit.catalog.optimizers import LEARNING_RATE, find_recipe
+from memkit.common.errors import UnsupportedError
+from memkit.common.writing import why_not_writable
+from memkit.distributed.ranks import split_into_nodes
 from memkit.plan.facts import ModelFacts
 from memkit.plan.snippets import optimizer_settings
-from memkit.records.case import COUNTER_WEIGHTS, DTYPES, HUB_PREFIX, Case, describe_case
+from memkit.records.case import COUNTER_WEIGHTS, DTYPES, Case, describe_case
 from memkit.records.command import Command
-from memkit.records.errors import UnsupportedError
-from memkit.records.model_names import is_from_hub
-from memkit.records.optimizers import LEARNING_RATE, find_recipe
-from memkit.records.writing import why_not_writable
 
 ADAPTER_WIDTH = 4  # peft keeps its adapters in float32
 _FROM_LIBRARIES = {"adafactor": "transformers:Adafactor"}

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from memkit.backends.selection import Backend, null_twin
+from memkit.backends.selection import Backend, on_null
+from memkit.common.sizes import format_bytes
 from memkit.plan.allowances import after_second_run, memory_for_second_run
 from memkit.plan.batches import BatchSearch, fits
 from memkit.plan.hardware import Hardware
 from memkit.plan.scales import Scale
 from memkit.records.case import Case, describe_case
 from memkit.records.measurement import Measurement, short_message
-from memkit.records.sizes import format_bytes
 from memkit.run.progress import ProgressBar
 from memkit.run.runs import Run, Schedule, Workload
 
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.02
 
 @dataclass(eq=False)
 class Search:
-    """One configuration's search, on one kind of hardware. Its keys are notches of the scale.
+    """One configuration's search, on one kind of hardware. Its keys are points of the scale.
 
     `case` is None for a workload of the user's own.
     """
@@ -34,7 +34,7 @@ class Search:
     at: Callable[[int], Workload]
     batches: BatchSearch
     running: dict[int, Run] = field(default_factory=dict)
-    first_runs: dict[int, Measurement] = field(default_factory=dict)  # of notches that ran twice
+    first_runs: dict[int, Measurement] = field(default_factory=dict)  # of points that ran twice
     extra_runs: int = 0
 
     @property
@@ -105,30 +105,30 @@ class Searcher:
                 if is_next and wanted[place] not in search.running:
                     self._start(search, wanted[place], search.hardware.backend)
 
-    def _start(self, search: Search, notch: int, backend: Backend) -> None:
-        search.running[notch] = Run(search.at(notch), self._schedule, assume_steps_alike=True)
-        search.running[notch].start(backend)
+    def _start(self, search: Search, point: int, backend: Backend) -> None:
+        search.running[point] = Run(search.at(point), self._schedule, assume_steps_alike=True)
+        search.running[point].start(backend)
 
     def _finished_runs(self) -> list[tuple[Search, int]]:
-        return [(s, notch) for s in self.started for notch, run in s.running.items() if run.is_done]
+        return [(s, point) for s in self.started for point, run in s.running.items() if run.is_done]
 
     def _collect(self) -> None:
-        for search, notch in self._finished_runs():
-            if notch not in search.running:
+        for search, point in self._finished_runs():
+            if point not in search.running:
                 continue
-            result = search.running[notch].result(quiet=True)
-            if notch in search.first_runs:
-                result = after_second_run(search.first_runs[notch], result)
+            result = search.running[point].result(quiet=True)
+            if point in search.first_runs:
+                result = after_second_run(search.first_runs[point], result)
             elif memory := memory_for_second_run(result):
-                search.first_runs[notch] = result
-                self._start(search, notch, null_twin(search.hardware.backend, memory))
+                search.first_runs[point] = result
+                self._start(search, point, on_null(search.hardware.backend, memory))
                 continue
-            search.batches.results[notch] = result
-            del search.running[notch]
+            search.batches.results[point] = result
+            del search.running[point]
             for moot in [other for other in search.running if search.batches.rules_out(other)]:
                 search.running.pop(moot).cancel()
             if self._say:
-                self._say(f"{search}, {search.scale.label(notch)}: {_outcome(result)}")
+                self._say(f"{search}, {search.scale.label(point)}: {_outcome(result)}")
 
 
 def _outcome(result: Measurement) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from memkit.catalog.models import HUB_PREFIX
+from memkit.catalog.optimizers import LEARNING_RATE, find_recipe
 from memkit.plan.facts import ModelFacts
-from memkit.records.case import COUNTER_WEIGHTS, DTYPES, HUB_PREFIX, QUANTIZED_WEIGHTS, Case
-from memkit.records.optimizers import LEARNING_RATE, find_recipe
+from memkit.records.case import COUNTER_WEIGHTS, DTYPES, QUANTIZED_WEIGHTS, Case
 
 
 def code_for(case: Case, facts: ModelFacts) -> str:

@@ -10,12 +10,10 @@ from typing import Any
 
 from memkit.plan import scripts
 from memkit.plan.batches import BatchSearch
-from memkit.plan.candidates import candidates
-from memkit.plan.commands import command_at
+from memkit.plan.candidates import candidates, least_memory
 from memkit.plan.facts import ModelFacts, learn_facts
 from memkit.plan.hardware import Hardware
-from memkit.plan.least_memory import least_memory
-from memkit.plan.scales import Scale
+from memkit.plan.scales import Scale, command_at
 from memkit.plan.searcher import Say, Search
 from memkit.plan.snippets import code_for
 from memkit.records.case import Case
@@ -40,7 +38,7 @@ def own_workload(
     def search(each: Hardware) -> Search:
         if not isinstance(target, Command):
             batches = BatchSearch(scale.first, scale.last)
-            return Search(None, each, scale, lambda notch: target(scale.value(notch)), batches)
+            return Search(None, each, scale, lambda point: target(scale.value(point)), batches)
         # Rounding can hide the growth from one tiny batch to another.
         grows_from = 64 if scale.largest == "batch" else 1
         batches = BatchSearch(scale.first, scale.last, must_grow_from=grows_from)
@@ -112,13 +110,13 @@ def _candidates(
     return found, [f"Not tried with {how}: {error}" for how, error in refusals.items()]
 
 
-def _case_at(case: Case, scale: Scale, notch: int) -> Any:
-    batch, seq = scale.size(notch)
+def _case_at(case: Case, scale: Scale, point: int) -> Any:
+    batch, seq = scale.size(point)
     return replace(case, batch=batch, seq=seq)
 
 
-def _script_at(folder: Path, facts: ModelFacts, at: Callable[[int], Case], notch: int) -> Any:
-    case = at(notch)
+def _script_at(folder: Path, facts: ModelFacts, at: Callable[[int], Case], point: int) -> Any:
+    case = at(point)
     file = folder / f"train_{hash(case) % 2**64:x}.py"
     if not file.exists():
         file.write_bytes(scripts.script_for(case, facts).encode())

@@ -7,10 +7,10 @@ from typing import Self
 
 import torch
 
+from memkit.common.errors import BackendUnavailableError
 from memkit.probes.cpu_ledger import cpu_ledger
 from memkit.probes.cuda_ledger import cuda_ledger
 from memkit.probes.ledger import Ledger, Window
-from memkit.records.errors import BackendUnavailableError
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from memkit.common.errors import UnsupportedError
 from memkit.compat import allocator
 from memkit.compat.patches import Patch
 from memkit.probes.ledger import Ledger, Reading
-from memkit.records.errors import UnsupportedError
 
 _BYTE_COUNTERS = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 

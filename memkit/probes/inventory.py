@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from memkit.common.sizes import format_bytes
 from memkit.compat.modules import packed_weights
 from memkit.probes.storages import plain_tensors, span, storage_bytes, storage_key, tensors_in
-from memkit.records.sizes import format_bytes
 from memkit.techniques import CompactCounterLinear
 
 

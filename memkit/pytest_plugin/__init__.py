@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from memkit.pytest_plugin.json_option import check_json_path, make_json_path_optional
 from memkit.pytest_plugin.options import (
     add_matrix_option,
     add_options,
     baseline_path,
+    check_json_path,
+    make_json_path_optional,
     writing_options,
 )
 from memkit.worker.names import JOB_VARIABLE
@@ -54,8 +55,8 @@ def _gate(config: pytest.Config) -> Gate | None:
 
 
 def _open_gate(config: pytest.Config, path: Path) -> Gate:
+    from memkit.common.errors import BadFileError
     from memkit.pytest_plugin.gating import Gate
-    from memkit.records.errors import BadFileError
 
     try:
         return Gate(config, path)

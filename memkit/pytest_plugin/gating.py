@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from memkit.common.sizes import format_bytes, parse_bytes
 from memkit.gate.baseline import entry_of, read_contents, read_for_update
 from memkit.gate.comparison import FAILING, Judge, Verdict
 from memkit.gate.policy import parse_policy
@@ -18,7 +19,6 @@ from memkit.pytest_plugin.options import (
     writing_options,
 )
 from memkit.records.measurement import Measurement
-from memkit.records.sizes import format_bytes, parse_bytes
 from memkit.report.comparison import verdict_text
 from memkit.report.measurement import peak_text, render_measurement
 

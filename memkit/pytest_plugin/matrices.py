@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from memkit.catalog.models import model_key
 from memkit.records.case import Case
-from memkit.records.model_names import model_key
 from memkit.suite.matrix import Row, cross, short_ids, with_model
 
 

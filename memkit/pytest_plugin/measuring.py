@@ -10,12 +10,12 @@ import pytest
 
 from memkit.backends.capabilities import AUTO
 from memkit.backends.selection import Backend, select_backend
+from memkit.common.errors import BackendUnavailableError
 from memkit.pytest_plugin import benchmark_json
 from memkit.pytest_plugin.gating import Gate, limit_objection, vram_limit
 from memkit.pytest_plugin.matrices import case_of
 from memkit.pytest_plugin.options import backend_and_gpu
 from memkit.pytest_plugin.summary import ReportedResult
-from memkit.records.errors import BackendUnavailableError
 from memkit.records.measurement import Measurement
 from memkit.run.progress import ProgressBar
 from memkit.run.runs import Run, Schedule, Workload

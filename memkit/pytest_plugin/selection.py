@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from memkit.gate.ids import is_within, look_up
+from memkit.gate.baseline import is_within, look_up
 from memkit.records.results_file import UNMEASURED
 
 if TYPE_CHECKING:

@@ -1,9 +1,10 @@
-"""Where a run's bytes were: by kind, module and source line, and over time."""
+"""Where a run's bytes were, by kind, module and source line and over time, and why."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 
 KINDS = (
     "parameters",
@@ -90,3 +91,32 @@ class Attribution:
 
 def kind_name(kind: str) -> str:
     return kind.replace("_", " ")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`bytes` is about what the cure would save. `message` gives the cause, and then the cure."""
+
+    kind: str
+    bytes: int
+    source: str | None  # "file:line"
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtOom:
+    """The moment at which an allocation failed. What a library's own error hides is None."""
+
+    requested: int | None = None
+    source: str | None = None
+    through: str | None = None  # the line of a library that `source` led to
+    code: str | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+    alive: Alive | None = None
+
+
+def package_of(file: str) -> str:
+    """The name that a library's file is imported under. Its path starts below site-packages."""
+    parts = PurePath(file).parts
+    return parts[0].removesuffix(".py") if parts else ""

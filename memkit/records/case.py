@@ -1,15 +1,13 @@
-"""A workload described as data."""
+"""A workload described as data, and which combinations of its axes cannot train."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from memkit.records.checks import check_count, check_fraction
-from memkit.records.model_names import HUB_PREFIX as HUB_PREFIX
-from memkit.records.model_names import is_a_preset, model_key
-from memkit.records.optimizers import optimizer_key
-from memkit.records.presets import find_preset
-from memkit.records.words import choose, parse_count
+from memkit.catalog.models import find_preset, is_a_preset, model_key
+from memkit.catalog.optimizers import find_recipe, optimizer_key
+from memkit.common.errors import check_count, check_fraction
+from memkit.common.words import choose, parse_count
 
 
 @dataclass(frozen=True)
@@ -142,3 +140,42 @@ def techniques_of(case: Case) -> list[str]:
 def describe_case(case: Case) -> str:
     """As in "adamw, bf16 +nf4 +lora32 +ckpt"."""
     return " +".join([f"{case.optimizer}, {case.dtype}", *techniques_of(case)])
+
+
+def why_unsupported(case: Case) -> str | None:
+    scales_loss = case.dtype == "amp-fp16"
+    if scales_loss and find_recipe(case.optimizer).steps_in_backward:
+        return (
+            f"{case.optimizer} steps during backward, before a GradScaler can unscale or check "
+            "the gradients; use amp-bf16, or an unfused optimizer"
+        )
+    if case.weights in QUANTIZED_WEIGHTS and not case.lora_rank:
+        return f"{case.weights} weights are frozen, so they train with LoRA only; set lora_rank"
+    if case.weights in COUNTER_WEIGHTS:
+        conflicts = {
+            "a GradScaler (amp-fp16), whose scale they would apply": scales_loss,
+            "checkpointing, which runs their forward twice": case.checkpointing,
+            "LoRA, which freezes the weights": case.lora_rank,
+            "offload, since they have no Linear weight to stream": case.offload,
+        }
+        for conflict, present in conflicts.items():
+            if present:
+                return f"counter layers update themselves in backward, and cannot use {conflict}"
+    return _why_not_distributed(case) if case.world_size > 1 else None
+
+
+def _why_not_distributed(case: Case) -> str | None:
+    recipe = find_recipe(case.optimizer)
+    if recipe.steps_in_backward or case.weights in COUNTER_WEIGHTS:
+        return "an update during backward comes before the ranks have averaged their gradients"
+    if case.offload:
+        return "layer offload is for a single GPU; set offload to 0 or world_size to 1"
+    if case.parallelism == "ddp":
+        return None
+    if case.weights != "dense":
+        return f"a Case shards dense weights only; use ddp with {case.weights}"
+    if case.parallelism == "tp" and case.lora_rank:
+        return "LoRA's branches are not split for tensor parallelism; use fsdp2 or ddp"
+    if recipe.target.startswith(("bitsandbytes", "prodigyopt", "memkit")):
+        return f"{case.optimizer} cannot step sharded tensors; use one of torch's or torchao's"
+    return None

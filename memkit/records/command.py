@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from memkit.records.checks import check_count
+from memkit.common.errors import check_count
 
 Word = str | os.PathLike[str]
 

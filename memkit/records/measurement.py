@@ -7,12 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from memkit.common.sizes import format_bytes
 from memkit.records.advice import Advice
-from memkit.records.attribution import Attribution
+from memkit.records.attribution import AtOom, Attribution, Finding
 from memkit.records.case import Case
-from memkit.records.findings import AtOom, Finding
-from memkit.records.frames import measurements_frame
-from memkit.records.sizes import format_bytes
 from memkit.records.work import Work
 
 if TYPE_CHECKING:
@@ -206,6 +204,8 @@ class Sweep(tuple[Measurement, ...]):
 
     def to_pandas(self) -> pandas.DataFrame:
         """One row a measurement: its case's axes, backend and GPU, status and peaks."""
+        from memkit.report.frames import measurements_frame
+
         return measurements_frame(self)
 
     def plot(self, kind: Literal["bars", "time"] = "bars") -> Figure:

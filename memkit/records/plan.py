@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from memkit.records.case import Case
-from memkit.records.frames import measurements_frame
 from memkit.records.measurement import Measurement
 
 if TYPE_CHECKING:
@@ -81,6 +80,8 @@ class Plan(Sequence[Fit]):
         return self.fits[index]
 
     def to_pandas(self) -> pandas.DataFrame:
+        from memkit.report.frames import measurements_frame
+
         table = measurements_frame(fit.measurement for fit in self)
         names = "max_batch", "runs", "code", "max_seq", "estimated_tokens_per_second"
         return table.assign(**{name: [getattr(fit, name) for fit in self] for name in names})

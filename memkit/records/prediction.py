@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from memkit.records.sizes import format_bytes
+from memkit.common.sizes import format_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

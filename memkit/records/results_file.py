@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from memkit.records.errors import BadFileError
+from memkit.common.errors import BadFileError
 from memkit.records.measurement import SCHEMA, Measurement
 
 Record = TypeVar("Record")

@@ -7,9 +7,9 @@ import re
 from collections.abc import Container, Sequence
 from typing import get_args
 
+from memkit.common.sizes import format_bytes
 from memkit.gate.comparison import FAILING, Change, Comparison, Ruling, Verdict
 from memkit.records.results_file import FLOPS
-from memkit.records.sizes import format_bytes
 from memkit.records.work import format_flops
 from memkit.report.terminal import listed, printable, render_table, wrap
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import textwrap
 
+from memkit.common.errors import missing_package
 from memkit.gate.history import History, Series
-from memkit.records.errors import missing_package
 from memkit.report import palette
 from memkit.report.history import point_text, series_title
 from memkit.report.timeline import unit_for

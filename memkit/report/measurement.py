@@ -6,14 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from memkit.records.attribution import Alive, Attribution, LargeTensors, Line, kind_name
+from memkit.common.sizes import MIB, format_bytes
+from memkit.records.attribution import Alive, Attribution, Finding, LargeTensors, Line, kind_name
 from memkit.records.case import Case, techniques_of
-from memkit.records.findings import Finding
 from memkit.records.measurement import OOM_CAUGHT, SPILLED, Measurement, has_caveat, short_message
-from memkit.records.sizes import MIB, format_bytes
 from memkit.records.work import format_flops
-from memkit.report.advice import ADVICE_HEADER, advice_notes, advice_rows
-from memkit.report.caveats import grouped_caveats
+from memkit.report.notes import ADVICE_HEADER, advice_notes, advice_rows, grouped_caveats
 from memkit.report.terminal import ABSENT, render_fields, render_table, wrap
 from memkit.report.tradeoffs import is_estimated, time_text
 

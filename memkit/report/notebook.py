@@ -9,8 +9,7 @@ from memkit.records.measurement import Measurement
 from memkit.records.plan import Plan
 from memkit.records.prediction import Prediction
 from memkit.report import measurement, plan, prediction, tradeoffs
-from memkit.report.advice import advice_notes
-from memkit.report.caveats import grouped_caveats
+from memkit.report.notes import advice_notes, grouped_caveats
 from memkit.report.tradeoff_picture import tradeoff_pictures
 
 # Dollar signs in a user's text would start a formula without these.

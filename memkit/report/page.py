@@ -13,14 +13,14 @@ import jinja2
 
 from memkit._version import __version__
 from memkit.backends.capabilities import capabilities_of
+from memkit.common.sizes import format_bytes
 from memkit.gate.comparison import FAILING, Comparison, Verdict
 from memkit.records.attribution import Attribution, kind_name
 from memkit.records.case import Case
 from memkit.records.measurement import Measurement
-from memkit.records.sizes import format_bytes
 from memkit.report import comparison as comparisons
 from memkit.report import measurement, tradeoffs
-from memkit.report.advice import advice_notes
+from memkit.report.notes import advice_notes
 from memkit.report.palette import KIND_COLOURS
 from memkit.report.terminal import printable
 from memkit.report.timeline import Span, lay_out

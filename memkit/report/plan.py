@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import textwrap
 
+from memkit.catalog.gpus import find_gpu
+from memkit.common.sizes import format_bytes
 from memkit.records.case import describe_case
-from memkit.records.gpus import find_gpu
 from memkit.records.measurement import Measurement
 from memkit.records.plan import SEQ_STEP, Fit, Plan, describe_cards
-from memkit.records.sizes import format_bytes
 from memkit.report.measurement import peak_text
 from memkit.report.terminal import printable, render_table, wrap
 

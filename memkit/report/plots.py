@@ -8,12 +8,12 @@ from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
+from memkit.common.errors import missing_package
+from memkit.common.sizes import format_bytes
 from memkit.records.attribution import Attribution, kind_name
-from memkit.records.errors import missing_package
 from memkit.records.measurement import Measurement
 from memkit.records.plan import Plan
 from memkit.records.prediction import Prediction
-from memkit.records.sizes import format_bytes
 from memkit.report import palette, tradeoffs
 from memkit.report.measurement import moment_text, names_of, peak_text, title_of, usable_memory
 from memkit.report.plan import configuration, plan_title

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
+from memkit.common.sizes import format_bytes
 from memkit.records.prediction import Prediction
-from memkit.records.sizes import format_bytes
 from memkit.report.terminal import printable, render_table, wrap
 
 COMPONENT_NAMES = {

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from memkit.backends.capabilities import capabilities_of
+from memkit.common.sizes import format_bytes
 from memkit.records.case import Case, describe_case, techniques_of
 from memkit.records.measurement import Environment, Measurement
-from memkit.records.sizes import format_bytes
 from memkit.report import tradeoffs
 from memkit.report.measurement import outcome_text, peak_text, size_text
 from memkit.report.terminal import ABSENT, listed, render_table, wrap

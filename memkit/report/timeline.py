@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from memkit.common.sizes import GIB, KIB, MIB
 from memkit.records.attribution import Moment
-from memkit.records.sizes import GIB, KIB, MIB
 from memkit.report.palette import STACKING
 
 

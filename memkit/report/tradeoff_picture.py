@@ -9,8 +9,8 @@ from importlib import resources
 
 import jinja2
 
+from memkit.common.sizes import format_bytes
 from memkit.records.measurement import Measurement
-from memkit.records.sizes import format_bytes
 from memkit.report import palette, tradeoffs
 from memkit.report.measurement import names_of, usable_memory
 from memkit.report.terminal import printable

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 
-from memkit.backends.selection import Backend, null_twin
+from memkit.backends.selection import Backend, on_null
+from memkit.catalog.gpus import LARGEST_MEMORY
 from memkit.records.advice import Advice, Change, Trial
-from memkit.records.gpus import LARGEST_MEMORY
 from memkit.records.measurement import short_message
 from memkit.run.reruns import steps_to_settle
 from memkit.worker.protocol import Job, MemoryFigures, Result, Script
@@ -25,7 +25,7 @@ def check_advisable(backend: Backend) -> None:
     """Raises before any work is done."""
     if backend.card is None:
         raise ValueError("advice is measured on a GPU's allocator; name a card, as in --gpu l4")
-    null_twin(backend)
+    on_null(backend)
 
 
 def advise(job: Job, result: Result, run_all: RunAll) -> Advice:
@@ -34,7 +34,7 @@ def advise(job: Job, result: Result, run_all: RunAll) -> Advice:
         return Advice(problem=f"the workload itself ended as {result.status}")
     is_oom = result.status == "oom"
     plain = _as_a_trial(job, result)
-    roomy = replace(plain, backend=null_twin(job.backend, LARGEST_MEMORY)) if is_oom else plain
+    roomy = replace(plain, backend=on_null(job.backend, LARGEST_MEMORY)) if is_oom else plain
     base = result.need if is_oom else result.memory
     if not is_oom and job.backend.capabilities.runs_kernels:
         base = run_all([roomy])[0].memory
@@ -65,7 +65,7 @@ def _as_a_trial(job: Job, result: Result) -> Job:
     return replace(
         job,
         workload=workload,
-        backend=null_twin(job.backend),
+        backend=on_null(job.backend),
         count_memory=True,
         time_steps=False,
         attribute=False,

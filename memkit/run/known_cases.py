@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from memkit.catalog.models import is_a_preset, is_from_hub
+from memkit.catalog.optimizers import OPTIMIZERS
 from memkit.records.case import DTYPES, QUANTIZED_WEIGHTS, Case
-from memkit.records.model_names import is_a_preset, is_from_hub
-from memkit.records.optimizers import OPTIMIZERS
 from memkit.worker.protocol import Loop, Preload
 
 _AFTER_DDP_HAS_REBUILT_ITS_BUCKETS = 3

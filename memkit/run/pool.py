@@ -15,9 +15,9 @@ from filelock import BaseFileLock
 
 from memkit.backends.cards import try_to_claim
 from memkit.backends.selection import Backend, usable_cores
+from memkit.run.launch.fork import ServerConnection
 from memkit.run.results import unstarted_result
 from memkit.run.scripts import ScriptRun
-from memkit.run.servers import ServerConnection
 from memkit.worker.protocol import Job, Result, Script
 
 _SERVERS_KEPT = 2  # of a kind, so that trying a variable and going back costs one start, not two

@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from memkit.backends.selection import null_twin, select_backend
-from memkit.records.errors import BackendUnavailableError
-from memkit.records.gpus import LARGEST_MEMORY, gpu_profiles
+from memkit.backends.selection import on_null, select_backend
+from memkit.catalog.gpus import LARGEST_MEMORY, gpu_profiles
+from memkit.common.errors import BackendUnavailableError
 from memkit.records.measurement import Caveat, short_message
 from memkit.worker.protocol import Job, RerunReason, Result, Script
 
@@ -55,7 +55,7 @@ def _without_a_limit(job: Job, finished_steps: int) -> Job:
     return replace(
         job,
         workload=workload,
-        backend=null_twin(job.backend, LARGEST_MEMORY),
+        backend=on_null(job.backend, LARGEST_MEMORY),
         card=None,
         count_memory=True,
         time_steps=False,

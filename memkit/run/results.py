@@ -9,16 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from memkit.backends.selection import Backend
-from memkit.records.attribution import Alive, Attribution, Line
+from memkit.common.processes import describe_exit
+from memkit.common.writing import (
+    check_writable,
+    full_disk_advice,
+    is_disk_full,
+    says_disk_is_full,
+    write_atomically,
+)
+from memkit.records.attribution import Alive, AtOom, Attribution, Line
 from memkit.records.case import Case
-from memkit.records.disks import full_disk_advice, is_disk_full, says_disk_is_full
-from memkit.records.findings import AtOom
 from memkit.records.measurement import Environment, Measurement
-from memkit.records.packages import with_package_versions
 from memkit.records.work import StepTrace
-from memkit.records.writing import check_writable, write_atomically
-from memkit.run.step_time import estimate_seconds
-from memkit.worker.processes import describe_exit
+from memkit.run.packages import with_package_versions
+from memkit.timing.step_time import estimate_seconds
 from memkit.worker.protocol import OUTPUT_FILE, Job, Result, Script, timeout_advice
 
 FilePath = str | os.PathLike[str]

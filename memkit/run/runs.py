@@ -11,20 +11,23 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from memkit.backends.selection import Backend
+from memkit.common.errors import BackendUnavailableError, check_count, check_timeout
 from memkit.records.case import Case, with_input_size
-from memkit.records.checks import check_count, check_timeout
 from memkit.records.command import Command
-from memkit.records.errors import BackendUnavailableError
 from memkit.records.measurement import Measurement
 from memkit.run.advice import advise, check_advisable
-from memkit.run.environment import describe_environment, describe_script_run, worker_variables
 from memkit.run.known_cases import with_known_traits
+from memkit.run.launch.environment import (
+    describe_environment,
+    describe_script_run,
+    worker_variables,
+)
+from memkit.run.launch.fork import start_method
 from memkit.run.pickling import pickle_workload
 from memkit.run.pool import Submission, shared_pool
 from memkit.run.reruns import after_rerun, next_job, with_unknown_need
 from memkit.run.results import FilePath, check_snapshot, to_measurement
 from memkit.run.scripts import ScriptRun
-from memkit.run.servers import start_method
 from memkit.worker.protocol import WORKER_VARIABLE, Job, Loop, Result, Script
 
 if TYPE_CHECKING:

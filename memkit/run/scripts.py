@@ -14,16 +14,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from memkit.backends.selection import Backend
-from memkit.backends.view.record import Protection
+from memkit.common.errors import BackendUnavailableError
 from memkit.records.command import Command
-from memkit.records.errors import BackendUnavailableError
 from memkit.run.advice import advise
-from memkit.run.combining import exit_status, held_back_caveats, results_by_rank, worst_of
-from memkit.run.command_line import command_line
-from memkit.run.environment import worker_variables
-from memkit.run.execution import Execution, allowed_folders
+from memkit.run.launch.combining import exit_status, held_back_caveats, results_by_rank, worst_of
+from memkit.run.launch.command import Execution, allowed_folders
+from memkit.run.launch.command_line import command_line
+from memkit.run.launch.environment import worker_variables
 from memkit.run.reruns import after_rerun, next_job, with_unknown_need
 from memkit.run.results import unstarted_result
+from memkit.sandbox.record import Protection
 from memkit.worker.protocol import Job, RerunReason, Result, Script
 
 

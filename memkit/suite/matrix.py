@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from memkit.catalog.models import find_preset, is_a_preset
+from memkit.common.words import choose
 from memkit.records.case import Case, techniques_of, with_input_size
-from memkit.records.model_names import is_a_preset
-from memkit.records.presets import find_preset
-from memkit.records.words import choose
 
 Row = Mapping[str, Any]  # values for some of a Case's fields
 

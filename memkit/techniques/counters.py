@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from memkit.common.errors import check_count
 from memkit.compat.autograd import in_place_changes
 from memkit.compat.modules import Conversion, ConversionAwareModule
-from memkit.records.checks import check_count
 from memkit.techniques import counter_codes as codes
 from memkit.techniques.layers import autocast_input, replace_layers
 from memkit.techniques.quantization import quantizable_layers

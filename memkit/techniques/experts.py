@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils import parametrize
 
+from memkit.common.errors import missing_package
 from memkit.compat.modules import forget_parametrized_values
 from memkit.compat.patches import Patch
 from memkit.compat.transformers import let_peft_remove_its_update
-from memkit.records.errors import missing_package
 
 
 def stacks_of(module: Any) -> dict[str, Tensor]:

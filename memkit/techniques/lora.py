@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from memkit.records.checks import check_count, check_fraction
+from memkit.common.errors import check_count, check_fraction
 from memkit.techniques.encodings import value_dtype
 from memkit.techniques.experts import ComputingStacksOnce, expert_modules, quant_state_of, stacks_of
 from memkit.techniques.layers import called_layers

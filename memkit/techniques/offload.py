@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memkit.common.errors import check_count, check_fraction
 from memkit.compat.modules import convert_tensors, override_conversion, restore_conversion
-from memkit.records.checks import check_count, check_fraction
 from memkit.techniques.encodings import Move, decode, decode_float8, is_encoded, map_parts
 from memkit.techniques.layers import is_stock, weight_owners
 from memkit.techniques.products import fetched_forward

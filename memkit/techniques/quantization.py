@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memkit.common.errors import missing_package
 from memkit.records.case import QUANTIZED_WEIGHTS
-from memkit.records.errors import missing_package
 from memkit.techniques.encodings import decode_float8, is_encoded, map_parts
 from memkit.techniques.experts import expert_modules, quantize_experts
 from memkit.techniques.layers import is_stock, replace_layers, weight_owners

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, parallel
 
+from memkit.common.errors import UnsupportedError
 from memkit.compat.modules import own_parameters
-from memkit.records.errors import UnsupportedError
 
 _STYLES = {"colwise": parallel.ColwiseParallel, "rowwise": parallel.RowwiseParallel}
 

@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Iterator
 
 from memkit.backends.devices import Device
+from memkit.common.errors import BadFileError, UnsupportedError
 from memkit.probes.callers import recorded_sites
-from memkit.records.errors import BadFileError, UnsupportedError
-from memkit.records.findings import AtOom
+from memkit.records.attribution import AtOom
 from memkit.records.measurement import Caveat, Status
 
 _NO_NVCC = r"CUDA_HOME|nvcc|Error building extension"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from memkit.backends.null.card import play_card
-from memkit.backends.null.launchers import adapt_launchers
+from memkit.distributed.launchers import adapt_launchers
 from memkit.worker.protocol import read_job
 
 

@@ -15,10 +15,10 @@ import numpy
 import torch
 
 from memkit.backends.devices import Device
+from memkit.catalog.models import is_a_function
+from memkit.catalog.optimizers import find_recipe
 from memkit.probes.observer import Observer
 from memkit.records.case import Case
-from memkit.records.model_names import is_a_function
-from memkit.records.optimizers import find_recipe
 from memkit.worker.protocol import Loop
 from memkit.worker.session import Session
 from memkit.workloads.cases import build_step

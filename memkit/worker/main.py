@@ -21,10 +21,10 @@ import torch
 
 from memkit.backends.devices import Device
 from memkit.backends.factory import process_device
+from memkit.common.processes import detach_from_siblings, end_process
 from memkit.compat.compiler import import_compiler
 from memkit.compat.tensors import pytree_logger_name
 from memkit.worker.loop import run_loop
-from memkit.worker.processes import detach_from_siblings, end_process
 from memkit.worker.protocol import GRACE_SECONDS, OUTPUT_FILE, Job, Loop, read_job
 from memkit.worker.session import Session
 

@@ -15,14 +15,13 @@ from pathlib import Path
 
 from memkit.backends.installed import installed_torch
 from memkit.backends.selection import Backend
+from memkit.catalog.gpus import GpuProfile
+from memkit.common.sizes import format_bytes
+from memkit.common.writing import says_disk_is_full
 from memkit.records.advice import Advice, Application, Change
-from memkit.records.attribution import Attribution
+from memkit.records.attribution import AtOom, Attribution, Finding
 from memkit.records.command import Command
-from memkit.records.disks import says_disk_is_full
-from memkit.records.findings import AtOom, Finding
-from memkit.records.gpus import GpuProfile
 from memkit.records.measurement import Caveat, Observed, PhasePeaks, Status
-from memkit.records.sizes import format_bytes
 from memkit.records.work import StepTrace
 
 WORKER_VARIABLE = "MEMKIT_WORKER"  # set in every measured process

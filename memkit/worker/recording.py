@@ -8,15 +8,15 @@ from contextlib import ExitStack
 import torch
 
 from memkit.backends.devices import Device
+from memkit.common.sizes import format_bytes
 from memkit.probes.allocator import ledger_for
 from memkit.probes.attribution.garbage import CollectionWatch
 from memkit.probes.attribution.origins import forward_origin
 from memkit.probes.attribution.recorder import AttributionRecorder
 from memkit.probes.callers import USER, authorship, running_sites
 from memkit.probes.phases import PhaseProbe
-from memkit.records.findings import AtOom
+from memkit.records.attribution import AtOom
 from memkit.records.measurement import Caveat
-from memkit.records.sizes import format_bytes
 from memkit.worker.protocol import Job, MemoryFigures
 
 _COLLECTED_SHARE = 0.02  # of the peak

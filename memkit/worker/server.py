@@ -29,8 +29,8 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from memkit.probes.collector import collector_paused
-from memkit.worker.processes import kill_group, kill_tree
+from memkit.common.collector import collector_paused
+from memkit.common.processes import kill_group, kill_tree
 from memkit.worker.protocol import GRACE_SECONDS, OUTPUT_FILE, Loop, Preload, read_job
 from memkit.worker.reports import Ended, Report, Started, encode_report
 

@@ -12,19 +12,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from memkit.backends import ranks
 from memkit.backends.devices import Device
 from memkit.backends.extensions import OPERATOR_LOG
 from memkit.backends.installed import allocator_settings
+from memkit.common.processes import end_process, flush_output
 from memkit.compat.compiler import compiled_with_cold_cache
+from memkit.distributed import ranks
 from memkit.probes.rss import RssSampler
 from memkit.probes.work.counter import WorkCounter
-from memkit.records.findings import AtOom
+from memkit.records.attribution import AtOom
 from memkit.records.measurement import Caveat, Observed
 from memkit.worker import stalls
 from memkit.worker.changes import Changes
 from memkit.worker.failures import describe_failure, extension_advice, where_it_was_raised
-from memkit.worker.processes import end_process, flush_output
 from memkit.worker.protocol import (
     STARTED_PREFIX,
     TIMEOUT_STATUS,

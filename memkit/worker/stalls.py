@@ -21,7 +21,7 @@ _READS_OF_A_WAITING_LOOP = 1000
 
 def waiting_loop(device: Device, seconds: float) -> str | None:
     """Names the line that seems to have waited on a stand-in for that long, if one has."""
-    read = device.most_read_stand_in()
+    read = device.most_read_value()
     if read is None or read.count < min(_READS_OF_A_WAITING_LOOP, max(3, seconds / 2)):
         return None
     return (
@@ -35,7 +35,7 @@ def wait_for_a_stall(device: Device, steps: Callable[[], int]) -> None:
     checks, before, steps_before = 0, None, 0
     while True:
         time.sleep(LONGEST_STALL / _CHECKS)
-        read = device.most_read_stand_in()
+        read = device.most_read_value()
         is_reading = read is not None and read != before and steps() == steps_before
         checks, before, steps_before = checks + 1 if is_reading else 0, read, steps()
         if read is None or not (cause := waiting_loop(device, LONGEST_STALL)):

@@ -9,11 +9,17 @@ import torch
 from torch import Tensor, distributed, nn
 
 from memkit import techniques
+from memkit.catalog.models import is_a_function, is_from_hub
+from memkit.common.errors import UnsupportedError
 from memkit.optim.registry import build_optimizer
-from memkit.records.case import COUNTER_WEIGHTS, DTYPES, QUANTIZED_WEIGHTS, Case, with_input_size
-from memkit.records.errors import UnsupportedError
-from memkit.records.model_names import is_a_function, is_from_hub
-from memkit.records.support import why_unsupported
+from memkit.records.case import (
+    COUNTER_WEIGHTS,
+    DTYPES,
+    QUANTIZED_WEIGHTS,
+    Case,
+    why_unsupported,
+    with_input_size,
+)
 from memkit.workloads.families import HubFamily, ModelFamily
 from memkit.workloads.users_models import UsersFamily
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from memkit.catalog.models import HUB_PREFIX, find_preset
+from memkit.common.errors import UnsupportedError
 from memkit.models import GPT, Transformer, hub
-from memkit.records.case import HUB_PREFIX, Case
-from memkit.records.errors import UnsupportedError
-from memkit.records.presets import find_preset
+from memkit.records.case import Case
 from memkit.techniques import apply_checkpointing, use_plain_linears
 from memkit.techniques.checkpointing import listed_blocks
 from memkit.techniques.placement import materialize

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memkit.common.errors import BadFileError, UnsupportedError
 from memkit.records.case import Case
-from memkit.records.errors import BadFileError, UnsupportedError
 from memkit.techniques import apply_checkpointing, apply_offload, use_plain_linears
 from memkit.techniques.checkpointing import listed_blocks, repeated_blocks, use_own_checkpointing
 from memkit.techniques.experts import quantize_experts

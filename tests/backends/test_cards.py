@@ -13,7 +13,7 @@ from memkit.backends.cards import try_to_claim
 from memkit.backends.installed import InstalledTorch, installed_torch
 from memkit.backends.null.runtime import PROFILE_VARIABLE, describe_card
 from memkit.backends.selection import select_backend
-from memkit.records.gpus import find_gpu
+from memkit.catalog.gpus import find_gpu
 from tests.conftest import ok
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 
 import memkit
 from memkit.cli import main
-from memkit.records.reading import read_json
+from memkit.common.reading import read_json
 from memkit.records.results_file import parse_results
 
 MODEL = "transformer-small"

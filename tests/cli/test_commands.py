@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from memkit.catalog.gpus import gpu_profiles
 from memkit.cli import main
 from memkit.compat.patches import Patch
-from memkit.records.gpus import gpu_profiles
 from tests.samples import attributed, write_results
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import memkit
+from memkit.catalog.gpus import find_gpu
 from memkit.cli import main, verify, verify_cases
 from memkit.cli.verify_file import Verification, read_verification, unused_file, write_verification
-from memkit.records.gpus import find_gpu
 from memkit.records.measurement import Environment
 from memkit.workloads.library_steps import STEPS
 from tests.conftest import ROOT

@@ -6,8 +6,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from memkit.cli import main
+from memkit.common import reading
 from memkit.gate.baseline import entries_of, read_baseline, read_entries, update_baseline
-from memkit.records import reading
 from memkit.records.measurement import Caveat
 from memkit.records.work import Work
 from tests.samples import GIB, MIB, attributed, result, write_results

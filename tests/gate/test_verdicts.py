@@ -10,19 +10,18 @@ from memkit.gate.baseline import (
     Contents,
     entries_of,
     entry_of,
+    is_within,
     lowered,
     read_contents,
     update_baseline,
 )
 from memkit.gate.comparison import compare
-from memkit.gate.ids import is_within
 from memkit.gate.policy import parse_policy
-from memkit.records import packages
-from memkit.records.attribution import Line
-from memkit.records.findings import AtOom
+from memkit.records.attribution import AtOom, Line
 from memkit.records.measurement import Caveat, Observed, PhasePeaks
-from memkit.records.packages import with_package_versions
 from memkit.report.comparison import verdict_text
+from memkit.run import packages
+from memkit.run.packages import with_package_versions
 from tests.samples import GIB, MIB, attributed, result
 
 PLAIN = replace(attributed(), peak_managed=0)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from memkit import optim
+from memkit.catalog.optimizers import OPTIMIZERS
 from memkit.optim.registry import build_optimizer
-from memkit.records.optimizers import OPTIMIZERS
 
 KEYS = [key for key, recipe in OPTIMIZERS.items() if recipe.target.startswith("memkit.")]
 FUSED = [key for key in KEYS if OPTIMIZERS[key].steps_in_backward]

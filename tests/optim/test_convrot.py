@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import memkit
+from memkit.common.sizes import MIB
 from memkit.optim import AdamConvRot, convrot_blocks
 from memkit.optim.convrot_blocks import Settings
-from memkit.records.sizes import MIB
 
 
 @pytest.mark.slow

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 import memkit
 from memkit import Case
+from memkit.catalog.gpus import find_gpu
 from memkit.cli import main
 from memkit.models import Transformer
 from memkit.plan.batches import BatchSearch, fits
 from memkit.plan.candidates import candidates
 from memkit.plan.facts import ModelFacts
 from memkit.plan.snippets import code_for
-from memkit.records.gpus import find_gpu
 from memkit.records.measurement import PhasePeaks
 from tests.conftest import ok
 from tests.samples import ENVIRONMENT, GIB, MIB, result

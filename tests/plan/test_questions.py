@@ -9,15 +9,14 @@ from hypothesis import strategies as st
 
 import memkit
 from memkit import Case, Command
+from memkit.catalog.gpus import find_gpu
 from memkit.cli import main
-from memkit.plan import speed
+from memkit.plan import answers as speed
 from memkit.plan.batches import BatchSearch
-from memkit.plan.candidates import candidates
-from memkit.plan.commands import command_at, scale_of
+from memkit.plan.candidates import candidates, least_memory
 from memkit.plan.facts import ModelFacts
 from memkit.plan.hardware import list_hardware
-from memkit.plan.least_memory import least_memory
-from memkit.records.gpus import find_gpu
+from memkit.plan.scales import command_at, scale_of
 from memkit.records.measurement import Observed, PhasePeaks
 from tests.samples import ENVIRONMENT, GIB, MIB, result
 
@@ -76,7 +75,7 @@ def test_the_longest_sequence_runs_and_the_next_does_not(null):
 
 
 def test_no_sequence_is_longer_than_the_models_context(null):
-    context = memkit.records.presets.find_preset("gpt-tiny").seq
+    context = memkit.catalog.models.find_preset("gpt-tiny").seq
     plan = memkit.fit(Case("gpt-tiny", seq=16), "t4", largest="seq", limit=1, progress=False)
     assert plan[0].max_seq == context and plan[0].beyond is None and "context" in plan.notes[0]
 

@@ -12,7 +12,7 @@ import memkit
 from memkit import Case
 from memkit.backends.extensions import find_cxx
 from memkit.backends.selection import select_backend
-from memkit.records.presets import PRESETS
+from memkit.catalog.models import PRESETS
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import QueuedJob
 from memkit.worker.protocol import Job, Loop

@@ -1,7 +1,7 @@
 import pytest
 
-from memkit.records.gpus import find_gpu, gpu_profiles
-from memkit.records.words import AssumedWarning
+from memkit.catalog.gpus import find_gpu, gpu_profiles
+from memkit.common.words import AssumedWarning
 
 
 def test_every_card_has_a_source_and_room_beside_its_context():

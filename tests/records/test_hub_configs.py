@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from memkit.records.hub_configs import read_config
+from memkit.catalog.hub_configs import read_config
 
 ANSWERS = {"gated": (403, "GatedRepo"), "missing": (404, "RepoNotFound")}
 ASK = """

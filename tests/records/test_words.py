@@ -5,8 +5,8 @@ import torch
 
 import memkit
 from memkit import Case
-from memkit.records.axes import read_axis
-from memkit.records.words import AssumedWarning
+from memkit.cli.options import read_axis
+from memkit.common.words import AssumedWarning
 
 
 @pytest.mark.parametrize(

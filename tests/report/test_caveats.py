@@ -1,5 +1,5 @@
 from memkit.records.measurement import Caveat
-from memkit.report.caveats import grouped_caveats
+from memkit.report.notes import grouped_caveats
 
 
 def test_each_sentence_stands_once_and_what_can_change_the_figure_comes_first():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from memkit.cli import main
-from memkit.records.findings import AtOom, Finding
+from memkit.records.attribution import AtOom, Finding
 from tests.samples import GIB, MIB, attributed, result, traded, write_results
 
 MARKUP = "t.py::a[</script><img src=x onerror=\"document.title='broken'\">]"

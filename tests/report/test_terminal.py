@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 import memkit
+from memkit.catalog.gpus import gpu_profiles
 from memkit.cli import main
-from memkit.records.gpus import gpu_profiles
 from memkit.report.measurement import render_measurement
 from memkit.report.prediction import render_prediction
 from memkit.report.terminal import render_table

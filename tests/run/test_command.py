@@ -3,8 +3,8 @@
 import pytest
 
 import memkit
-from memkit.run import execution
-from memkit.run.host_memory import HostMemory
+from memkit.run.launch import command as execution
+from memkit.run.launch.host_memory import HostMemory
 from tests.conftest import ok
 
 pytestmark = pytest.mark.usefixtures("null")

@@ -4,8 +4,8 @@ import pytest
 
 from memkit.backends.selection import select_backend
 from memkit.records.command import Command
-from memkit.run.command_line import command_line
-from memkit.run.environment import worker_variables
+from memkit.run.launch.command_line import command_line
+from memkit.run.launch.environment import worker_variables
 
 pytestmark = pytest.mark.usefixtures("null")
 MIB = 2**20

@@ -1,5 +1,5 @@
+from memkit.catalog.gpus import LARGEST_MEMORY
 from memkit.records.command import Command
-from memkit.records.gpus import LARGEST_MEMORY
 from memkit.run.reruns import after_rerun, next_job
 from memkit.worker.protocol import Job, Loop, RerunReason, Result, Script
 

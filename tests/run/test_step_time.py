@@ -1,8 +1,8 @@
 import pytest
 
-from memkit.records.gpus import find_gpu
+from memkit.catalog.gpus import find_gpu
 from memkit.records.work import Kind, Operation, StepTrace
-from memkit.run.step_time import Efficiencies, estimate_seconds
+from memkit.timing.step_time import Efficiencies, estimate_seconds
 
 GPU = find_gpu("a100-80gb")
 SHARES = ("tensor_cores", "geforce_tensor_cores", "low_power_tensor_cores", "plain_cores", "memory")

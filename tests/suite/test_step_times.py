@@ -8,9 +8,9 @@ from accuracy.step_times import fitting
 from accuracy.step_times.__main__ import PUBLISHED, rebuild
 from accuracy.step_times.fitting import Sample
 from memkit.backends.extensions import find_cxx
-from memkit.records.gpus import find_gpu
+from memkit.catalog.gpus import find_gpu
 from memkit.records.work import Kind, Operation, StepTrace
-from memkit.run.step_time import FITTED
+from memkit.timing.step_time import FITTED
 from tests.conftest import ROOT
 
 TRUTH = replace(FITTED, tensor_cores=0.5, memory=0.9)

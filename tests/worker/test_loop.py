@@ -8,8 +8,8 @@ import torch
 
 import memkit
 from memkit import Case
+from memkit.catalog.optimizers import OPTIMIZERS
 from memkit.compat.allocator import take_snapshot
-from memkit.records.optimizers import OPTIMIZERS
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import QueuedJob
 from memkit.worker.protocol import Job, Loop

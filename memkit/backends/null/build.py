@@ -13,11 +13,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from memkit.backends.null import stubs
-from memkit.backends.null.cache import cache_root, is_intact, write_checksum
 from memkit.backends.null.runtime import FOLDER_VARIABLE
 from memkit.backends.null.toolchain import Toolchain, find_compiler, find_toolchain, run_compiler
-from memkit.records.disks import full_disk_advice, says_disk_is_full
-from memkit.records.errors import BackendUnavailableError
+from memkit.common.cache import cache_root, is_intact, write_checksum
+from memkit.common.errors import BackendUnavailableError
+from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 SOURCES = Path(__file__).with_name("csrc")
 RUNTIME = "libmemkit_null.so"

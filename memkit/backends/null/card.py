@@ -7,9 +7,9 @@ import os
 import torch
 
 from memkit.backends.null.runtime import PROFILE_VARIABLE, describe_card
+from memkit.catalog.gpus import GpuProfile
+from memkit.common.errors import UnsupportedError
 from memkit.compat.cuda import built_architectures
-from memkit.records.errors import UnsupportedError
-from memkit.records.gpus import GpuProfile
 
 
 def play_card(gpu: GpuProfile) -> None:

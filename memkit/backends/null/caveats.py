@@ -17,7 +17,7 @@ from memkit.probes.attribution.origins import forward_origin
 from memkit.probes.callers import USER, authorship, running_site, running_sites
 from memkit.records.measurement import WORKSPACE, Caveat
 
-UNKNOWN_CALL, GUESSED_VALUE, GUESSED_SHAPE = "unknown-call", "guessed-value", "guessed-shape"
+UNKNOWN_CALL, MADE_UP_VALUE, MADE_UP_SHAPE = "unknown-call", "guessed-value", "guessed-shape"
 CaveatKey = tuple[str, str, str | None, str | None]  # kind, message, source and through
 
 # What these copy to the host goes into a file or an optimizer's update, and decides no size.
@@ -44,15 +44,15 @@ class CaveatLog:
         self.workspace_calls = 0
         self.workspace_allowance: int | None = None
         self.timed_engines = TimedEngines()
-        self.guesses_on_host = False  # so any CPU tensor may hold meaningless values
-        self.inexact_reads = 0
+        self.made_up_on_host = False  # so any CPU tensor may hold meaningless values
+        self.made_up_reads = 0
         self.has_unread_weights = False  # so zeros that are moved to the device may be such
         self.on_made_up_value: Callable[[], None] = lambda: None
         self.on_download: Callable[[], None] = lambda: None  # of what may be weights
 
-    def add_guessed_read(self) -> None:
+    def add_made_up_read(self) -> None:
         if _is_only_stored():
-            self.inexact_reads += 1
+            self.made_up_reads += 1
             return self.on_made_up_value()
         site = running_site()
         if site and re.search(r"\bassert", linecache.getline(site.file, site.number)):
@@ -62,10 +62,10 @@ class CaveatLog:
                 "read a value that only a GPU can compute, and got a stand-in; this matters only "
                 "if what is allocated depends on it"
             )
-        self.add(GUESSED_VALUE, message)
+        self.add(MADE_UP_VALUE, message)
 
-    def add_guessed_shape(self) -> None:
-        self.add(GUESSED_SHAPE, "a tensor's size depends on values that only a GPU can compute")
+    def add_made_up_shape(self) -> None:
+        self.add(MADE_UP_SHAPE, "a tensor's size depends on values that only a GPU can compute")
 
     def add_note(self, note: Note, call: str, counted: int, possible: int) -> None:
         if note is Note.WORKSPACE:
@@ -74,11 +74,11 @@ class CaveatLog:
             self.add(WORKSPACE, describe_workspace(call))
         elif note is Note.TIMED_ENGINE:
             self.timed_engines.add(counted, possible)
-        elif note is Note.GUESSED_SHAPE:
-            self.add_guessed_shape()
+        elif note is Note.MADE_UP_SHAPE:
+            self.add_made_up_shape()
         elif note is Note.NATIVE_READ:
             message = "native code read a device value that is not known; a size may depend on it"
-            self.add(GUESSED_VALUE, message)
+            self.add(MADE_UP_VALUE, message)
         else:
             self.add(UNKNOWN_CALL, f"the null device does not implement {call}")
 
@@ -97,8 +97,8 @@ class CaveatLog:
         ]
 
     def add(self, kind: str, message: str) -> None:
-        if kind in (GUESSED_VALUE, GUESSED_SHAPE):
-            self.inexact_reads += 1
+        if kind in (MADE_UP_VALUE, MADE_UP_SHAPE):
+            self.made_up_reads += 1
             self.on_made_up_value()
         site, innermost = running_sites()
         if site is None or authorship(site.file) != USER:  # autograd's thread has no user's frames

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from memkit.backends.null.caveats import CaveatLog
-from memkit.backends.null.launchers import adapt_launchers
+from memkit.backends.null.host_weights import HostWeights
 from memkit.backends.null.runtime import Runtime
-from memkit.backends.null.weights.host import HostWeights
 from memkit.backends.null.weights.loaders import WeightLoaders
-from memkit.backends.view.record import Moment
+from memkit.common.sizes import MIB
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.patches import Patch
+from memkit.distributed.launchers import adapt_launchers
 from memkit.records.measurement import Caveat
-from memkit.records.sizes import MIB
+from memkit.sandbox.record import Moment
 
 _MOST_CHECKSUMMED = 256 * MIB
 _UNREAD = Caveat(

@@ -18,9 +18,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memkit.backends.null.card import card_variables
 from memkit.backends.null.runtime import FOLDER_VARIABLE
-from memkit.records.gpus import GpuProfile
+from memkit.catalog.gpus import GpuProfile
+from memkit.common.sizes import GIB
 from memkit.records.measurement import Caveat
-from memkit.records.sizes import GIB
 
 _PASSED = "passed"
 _TIMEOUT = 120

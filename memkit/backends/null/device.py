@@ -11,24 +11,24 @@ from pathlib import Path
 import torch
 
 from memkit.backends.devices import CudaDevice
-from memkit.backends.mailbox import Mailbox
 from memkit.backends.null.card import play_card
-from memkit.backends.null.caveats import GUESSED_VALUE, UNKNOWN_CALL, CaveatKey, CaveatLog
-from memkit.backends.null.checkpoints import CheckpointGuard
+from memkit.backends.null.caveats import MADE_UP_VALUE, UNKNOWN_CALL, CaveatKey, CaveatLog
 from memkit.backends.null.commands import CommandSupport
 from memkit.backends.null.cudnn_trial import CudnnTrial
 from memkit.backends.null.host_optimizers import skip_arithmetic_of_host_optimizers
+from memkit.backends.null.host_weights import HostWeights
 from memkit.backends.null.repetition import MemoryStates
 from memkit.backends.null.runtime import OWNER_VARIABLE, Runtime
 from memkit.backends.null.timings import take_the_likely_outcomes, timing_caveats
 from memkit.backends.null.values.install import ValueLayer
 from memkit.backends.null.values.wrapper import Effort
-from memkit.backends.null.weights.host import HostWeights
+from memkit.catalog.gpus import GpuProfile
+from memkit.common.errors import UnsupportedError
 from memkit.compat.cuda import when_cuda_starts
+from memkit.distributed.objects import Mailbox
 from memkit.records.command import Command
-from memkit.records.errors import UnsupportedError
-from memkit.records.gpus import GpuProfile
 from memkit.records.measurement import Caveat
+from memkit.sandbox.checkpoints import CheckpointGuard
 
 _EVENT_TIMING = Caveat(
     "event-timing",
@@ -90,10 +90,10 @@ class NullDevice(CudaDevice):
 
     def _note_zeros(self) -> None:
         self._log.has_unread_weights = True
-        self._log.guesses_on_host = True  # so that no checkpoint of them is written
+        self._log.made_up_on_host = True  # so that no checkpoint of them is written
 
     def made_up_reads(self) -> int:
-        return self._log.inexact_reads
+        return self._log.made_up_reads
 
     def peak_host_tensors(self) -> int:
         return self._runtime.counter("peak_host")
@@ -103,13 +103,13 @@ class NullDevice(CudaDevice):
             return
         if not expects_reads:
             self.value_layer.effort = Effort.NONE
-        elif self._log.inexact_reads == self._reads_before:  # a whole step has read no stand-in
-            self.value_layer.effort = Effort.NO_STAND_INS
-        self._reads_before = self._log.inexact_reads
+        elif self._log.made_up_reads == self._reads_before:  # a whole step has read no stand-in
+            self.value_layer.effort = Effort.KNOWN_ONLY
+        self._reads_before = self._log.made_up_reads
 
     def read_a_skipped_value(self) -> bool:
         is_skipping = self.value_layer.effort is not Effort.FULL
-        return is_skipping and self._log.inexact_reads != self._reads_before
+        return is_skipping and self._log.made_up_reads != self._reads_before
 
     def find_cycle(self, step: int, compare: bool) -> int | None:
         self._states.end_step()
@@ -126,8 +126,8 @@ class NullDevice(CudaDevice):
         for caveat, count in self._caveats_of_cycle.items():
             self._log.counts[caveat] += times * count
 
-    def mark_as_guessed(self, tensor: torch.Tensor) -> None:
-        self.value_layer.store.mark_as_guessed(tensor)
+    def mark_as_made_up(self, tensor: torch.Tensor) -> None:
+        self.value_layer.store.mark_as_made_up(tensor)
 
     def workspace_allowance(self) -> int | None:
         return self._log.workspace_allowance
@@ -135,8 +135,8 @@ class NullDevice(CudaDevice):
     def largest_workspace(self) -> int | None:
         return self._runtime.counter("largest_workspace") or None
 
-    def most_read_stand_in(self) -> Caveat | None:
-        reads = [caveat for caveat in self._log.caveats() if caveat.kind == GUESSED_VALUE]
+    def most_read_value(self) -> Caveat | None:
+        reads = [caveat for caveat in self._log.caveats() if caveat.kind == MADE_UP_VALUE]
         return max(reads, key=lambda caveat: caveat.count, default=None)
 
     def peak_managed(self) -> int:

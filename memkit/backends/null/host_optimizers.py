@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 
-from memkit.backends.null.weights.host import LARGE_BYTES
+from memkit.backends.null.host_weights import LARGE_BYTES
 from memkit.compat import dispatcher
 
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import torch
 
 from memkit.backends.null.runtime import Runtime
-from memkit.probes.collector import collector_paused
+from memkit.common.collector import collector_paused
 
 
 class MemoryStates:

@@ -7,8 +7,8 @@ import enum
 import os
 from collections.abc import Callable
 
-from memkit.records.gpus import GpuProfile
-from memkit.records.sizes import KIB
+from memkit.catalog.gpus import GpuProfile
+from memkit.common.sizes import KIB
 
 PROFILE_VARIABLE = "MEMKIT_NULL_DEVICE"
 COUNT_VARIABLE = "MEMKIT_NULL_COUNT"  # the node has at least so many such cards
@@ -23,7 +23,7 @@ class Note(enum.IntEnum):
     WORKSPACE = 1
     NATIVE_READ = 2
     TIMED_ENGINE = 3
-    GUESSED_SHAPE = 4
+    MADE_UP_SHAPE = 4
 
 
 def describe_card(gpu: GpuProfile, binary: int) -> str:

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memkit.backends.installed import installed_torch
-from memkit.records.disks import raise_if_disk_is_full
-from memkit.records.errors import BackendUnavailableError
+from memkit.common.errors import BackendUnavailableError
+from memkit.common.writing import raise_if_disk_is_full
 
 HEADERS = (
     "cuda_runtime_api.h",

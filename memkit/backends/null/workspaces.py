@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from memkit.common.sizes import format_bytes
 from memkit.records.measurement import Caveat
-from memkit.records.sizes import format_bytes
 
 # By the name of the call; the first match decides. The sizes are worked out in csrc/.
 _REASONS = (

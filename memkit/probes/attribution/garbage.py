@@ -9,9 +9,9 @@ from collections import deque
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from memkit.common.sizes import MIB
 from memkit.compat import allocator, cuda
 from memkit.probes.attribution.replay import allocated_blocks
-from memkit.records.sizes import MIB
 
 _LEAST_FREED = 4 * MIB
 _MOST_KEPT = 200

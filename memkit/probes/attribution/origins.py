@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,14 @@ from memkit.compat.autograd import running_node_traceback
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.cuda import was_started_before_fork
 from memkit.compat.patches import Patch
-from memkit.probes.callers import USER, Site, authorship, running_site, running_sites
+from memkit.probes.callers import (
+    USER,
+    Site,
+    authorship,
+    is_memkit_machinery,
+    running_site,
+    running_sites,
+)
 
 _TAG = "memkit origin "
 AUTOCAST_CACHE = "autocast's cache"  # the note of the frees that emptying it causes
@@ -183,3 +191,18 @@ class OriginLabeller:
         if torch.is_anomaly_check_nan_enabled():  # the workload's own use of anomaly mode
             return [*format_stack(), tag]
         return [tag]
+
+
+def for_viewer(snapshot: dict[str, Any]) -> bytes:
+    """Drops memkit's own frames, and gives what backward allocated the line of its forward."""
+    blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
+    entries = [entry for trace in snapshot["device_traces"] for entry in trace]
+    for record in [*snapshot["segments"], *blocks, *entries]:
+        frames = [f for f in record.get("frames", ()) if not is_memkit_machinery(f["filename"])]
+        if label := record.get("user_metadata"):
+            record["user_metadata"] = origin_of([label]).module or label
+        if site := origin_of(record.pop("forward_frames", None)).site:
+            name = f"backward of {site.function}"
+            frames.append({"filename": site.file, "line": site.number, "name": name})
+        record["frames"] = frames
+    return pickle.dumps(snapshot, protocol=4)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from memkit.common.collector import collector_paused
 from memkit.compat import allocator
 from memkit.compat.autograd import is_in_backward
 from memkit.compat.modules import own_children
@@ -18,13 +19,12 @@ from memkit.compat.patches import Patch
 from memkit.compat.tensors import nested_leaves
 from memkit.probes.attribution import kinds, totals
 from memkit.probes.attribution.attention import watch_attention
-from memkit.probes.attribution.block_sizes import BlockSizes
 from memkit.probes.attribution.garbage import CollectionWatch
-from memkit.probes.attribution.leaks import LeakWatch
-from memkit.probes.attribution.origins import OriginLabeller
+from memkit.probes.attribution.origins import OriginLabeller, for_viewer
 from memkit.probes.attribution.owners import Claim, Owners
 from memkit.probes.attribution.replay import (
     Block,
+    BlockSizes,
     Boundary,
     BrokenHistoryError,
     ModelCall,
@@ -37,13 +37,11 @@ from memkit.probes.attribution.replay import (
     replay,
 )
 from memkit.probes.attribution.shapes import Shapes
-from memkit.probes.attribution.viewer import for_viewer
-from memkit.probes.collector import collector_paused
+from memkit.probes.attribution.totals import LeakWatch
 from memkit.probes.findings.evidence import Evidence
 from memkit.probes.findings.rules import find_causes
 from memkit.probes.ledger import Ledger
-from memkit.records.attribution import Alive, Attribution
-from memkit.records.findings import Finding
+from memkit.records.attribution import Alive, Attribution, Finding
 from memkit.records.measurement import INFERENCE_PHASES, Caveat, PhasePeaks
 
 # Python's copy of the history takes about 600 bytes an entry.

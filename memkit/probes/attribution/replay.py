@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from memkit.probes.attribution.block_sizes import LARGEST_SMALL, BlockSizes
+from memkit.common.sizes import MIB
 from memkit.probes.attribution.origins import origin_of
 from memkit.probes.attribution.owners import Claim
 from memkit.probes.callers import Site, authorship, recorded_sites
 
 Segments = Sequence[Mapping[str, Any]]
 Changes = list[tuple["Block", bool]]
+LARGEST_SMALL = MIB  # larger blocks come from a pool of their own
+_ROUNDING = 512
 
 
 class BrokenHistoryError(Exception):
@@ -227,3 +229,30 @@ def apply_claims(live: Mapping[int, Block], claims: list[Claim]) -> None:
         if index >= 0 and address < starts[index] + (block := live[starts[index]]).size:
             block.kind, block.module = kind, module or block.module
             block.is_claimed = kind != "activations"
+
+
+class BlockSizes:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        """`settings` are a snapshot's."""
+        limit = settings.get("max_split_size", -1)
+        self.max_split_size: int | None = limit if 0 < limit < 2**62 else None
+        # By the size in MiB from which each holds.
+        by_size = settings.get("roundup_power2_divisions", {})
+        self._divisions = [by_size[size] for size in sorted(by_size, key=int)]
+        self._has_divisions = any(count > 1 for count in self._divisions)
+
+    def rounded(self, requested: int) -> int:
+        step = _ROUNDING
+        if self._has_divisions:
+            power = requested.bit_length() - 1
+            divisions = self._divisions[min(max(0, power - 20), len(self._divisions) - 1)]
+            if divisions > 1 and requested > _ROUNDING * divisions:
+                step = 2**power >> (divisions.bit_length() - 1)
+        return -(-requested // step) * step
+
+    def taken(self, rounded: int, room: int) -> int:
+        """A large request takes a whole free block if little would be left, or it is not split."""
+        is_whole = self.max_split_size is not None and rounded >= self.max_split_size
+        return (
+            room if room >= rounded and (is_whole or room - rounded <= LARGEST_SMALL) else rounded
+        )

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from memkit.common.sizes import MIB
 from memkit.compat.autograd import node_outputs, node_traceback
 from memkit.probes.attribution.origins import origin_of
 from memkit.probes.attribution.replay import Block
-from memkit.records.sizes import MIB
 
 _SMALLEST = MIB
 _MOST_KEPT = 20_000

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
+from memkit.common.sizes import MIB
 from memkit.probes.attribution.replay import (
     Block,
     BrokenHistoryError,
@@ -18,12 +19,12 @@ from memkit.probes.attribution.replay import (
 from memkit.probes.attribution.shapes import Shapes
 from memkit.probes.callers import Site, short_path
 from memkit.records.attribution import KINDS, Alive, LargeTensors, Line, Moment
-from memkit.records.sizes import MIB
 
 _MOST_LISTED, _MOST_TENSORS = 50, 10
 _LEAST_LEAK = 64  # bytes a step; more than a few scalars
 _POINTS_IN_A_PHASE = 10
 _LONGEST_CODE = 160
+_FEWEST_STEPS_OF_A_LEAK = 2
 
 
 def blocks_at_peak(history: StepHistory) -> tuple[int, str, list[Block]]:
@@ -107,7 +108,7 @@ def timeline(history: StepHistory) -> Iterator[Moment]:
             yield Moment(history.step, wanted[time], {k: size for k, size in kinds.items() if size})
 
 
-def leaks(first: Segments, last: Segments, steps: int) -> tuple[Line, ...]:
+def _leaks(first: Segments, last: Segments, steps: int) -> tuple[Line, ...]:
     """The lines that hold more after `steps` more steps, with their growth for each."""
     growth: Counter[Site | None] = Counter()
     for sign, segments in ((-1, first), (1, last)):
@@ -138,3 +139,26 @@ def _lines(sizes: Mapping[Site | None, int]) -> tuple[Line, ...]:
         )
         for size, site in ranked[:_MOST_LISTED]
     )
+
+
+class LeakWatch:
+    """A leak is growth in every step that it is told of."""
+
+    def __init__(self) -> None:
+        self._first: Segments | None = None
+        self._last: Segments = ()
+        self.steps = 0
+        self._is_ruled_out = False
+
+    def note_growth(self, before: Segments, after: Segments) -> None:
+        if self._first is None:
+            self._first = before
+        self._last, self.steps = after, self.steps + 1
+
+    def rule_out(self) -> None:
+        self._is_ruled_out = True
+
+    def leaks(self) -> tuple[Line, ...]:
+        if self._is_ruled_out or self._first is None or self.steps < _FEWEST_STEPS_OF_A_LEAK:
+            return ()
+        return _leaks(self._first, self._last, self.steps)

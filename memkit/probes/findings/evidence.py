@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from memkit.common.sizes import MIB
 from memkit.probes.attribution.garbage import Collection
 from memkit.probes.attribution.replay import Block, StepHistory
 from memkit.probes.attribution.shapes import Shapes
 from memkit.records.attribution import Line
 from memkit.records.measurement import PhasePeaks
-from memkit.records.sizes import MIB
 
 # Below both, a cure is not worth a reader's time.
 _LEAST_BYTES, _LEAST_SHARE = 16 * MIB, 0.1

@@ -6,11 +6,10 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from memkit.probes.attribution.block_sizes import LARGEST_SMALL
-from memkit.probes.attribution.replay import Block, StepHistory
+from memkit.common.sizes import MIB, format_bytes
+from memkit.probes.attribution.replay import LARGEST_SMALL, Block, StepHistory
 from memkit.probes.findings.evidence import Evidence, main_source
-from memkit.records.findings import Finding
-from memkit.records.sizes import MIB, format_bytes
+from memkit.records.attribution import Finding
 
 # The allocator's own segments and pages leave less than this free in any run.
 _LEAST_GAP, _LEAST_SHARE = 512 * MIB, 0.2

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from memkit.common.sizes import KIB, format_bytes
 from memkit.probes.attribution.origins import makes_graph_nodes
 from memkit.probes.attribution.replay import Block
 from memkit.probes.findings.evidence import Evidence, main_source, total, within_library
-from memkit.records.findings import Finding
-from memkit.records.sizes import KIB, format_bytes
+from memkit.records.attribution import Finding
 
 _LEAST_LEAK = 32 * KIB  # a step; a list of losses stays below it
 _FEWEST_ROUNDS = 4

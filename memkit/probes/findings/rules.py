@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from memkit.common.sizes import format_bytes
 from memkit.probes.attribution.attention import MATH_ATTENTION
 from memkit.probes.attribution.replay import Block
 from memkit.probes.findings.evidence import Evidence, main_source, total, within_library
 from memkit.probes.findings.fragmentation import fragmentation
 from memkit.probes.findings.growth import growth_in_a_loop, leak_between_steps
-from memkit.records.findings import Finding
-from memkit.records.sizes import format_bytes
+from memkit.records.attribution import Finding
 
 _DOMINATING_SHARE = 1 / 3
 _SHIFTED = 1.05  # logits may have a position more than the loss takes

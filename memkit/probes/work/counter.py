@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from memkit.common.collector import collector_paused
 from memkit.compat.patches import Patch
 from memkit.compat.profiler import operators_observed
-from memkit.probes.collector import collector_paused
 from memkit.probes.work.calls import read_log
 from memkit.probes.work.operations import Reader
 from memkit.probes.work.triton import log_triton_kernels

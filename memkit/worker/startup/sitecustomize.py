@@ -35,6 +35,6 @@ finally:
     from memkit.worker.names import JOB_VARIABLE
 
     if JOB_VARIABLE in os.environ:
-        from memkit.worker.join import join_job
+        from memkit.worker.bootstrap import join_job
 
         join_job()

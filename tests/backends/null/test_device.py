@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import memkit
-from memkit.records.gpus import find_gpu, gpu_profiles
+from memkit.catalog.gpus import find_gpu, gpu_profiles
 from tests.compat.private import foreach_add_
 from tests.conftest import ok
 

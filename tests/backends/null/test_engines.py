@@ -10,7 +10,7 @@ from torch.nn import functional
 import memkit
 from memkit.backends.null import cudnn_trial
 from memkit.backends.null.runtime import FOLDER_VARIABLE, PROFILE_VARIABLE
-from memkit.records.gpus import find_gpu
+from memkit.catalog.gpus import find_gpu
 from tests.conftest import ok
 
 MIB = 2**20

@@ -126,11 +126,11 @@ int memkit_null_has_room(size_t size) {
     return size <= ALWAYS_KEPT || known_bytes + size <= BUDGET;
 }
 
-void null_mark_all_guessed(void) {
+void null_mark_all_made_up(void) {
     pthread_mutex_lock(&lock);
     memkit_null_foreign_launches++;
     for (size_t i = 0; any_exact && i < range_count; i++)
-        if (ranges[i].certainty == EXACT) ranges[i].certainty = GUESSED;
+        if (ranges[i].certainty == EXACT) ranges[i].certainty = MADE_UP;
     any_exact = false;
     pthread_mutex_unlock(&lock);
 }

@@ -18,7 +18,7 @@ int null_new_handle(void *out) {
 /* A kernel that the value layer did not see (Triton, bitsandbytes, a graph replay) could have
  * written to any tensor. */
 int null_launch(void) {
-    if (!operator_depth) null_mark_all_guessed();
+    if (!operator_depth) null_mark_all_made_up();
     return cudaSuccess;
 }
 

@@ -60,7 +60,7 @@ enum { KERNEL_MAX_THREADS = 1024, KERNEL_REGISTERS = 32, KERNEL_BLOCKS_PER_MULTI
 
 /* Reasons for a caveat. Keep in step with Note in runtime.py. */
 enum note { NOTE_UNKNOWN_CALL, NOTE_WORKSPACE, NOTE_NATIVE_READ, NOTE_TIMED_ENGINE,
-            NOTE_GUESSED_SHAPE };
+            NOTE_MADE_UP_SHAPE };
 INTERNAL void null_note(enum note kind, const char *call);
 /* For a workspace: the bytes that are counted, and those that a real card may take instead. */
 INTERNAL void null_note_sizes(enum note kind, const char *call, size_t counted, size_t possible);
@@ -94,12 +94,12 @@ INTERNAL bool null_is_device(const void *address);
 
 /* certainty.c: whether a device range holds what a GPU's would.
  * Keep in step with values/store.py. */
-enum certainty { UNKNOWN, GUESSED, EXACT };
+enum certainty { UNKNOWN, MADE_UP, EXACT };
 int memkit_null_certainty(const void *address, size_t size);
 void memkit_null_set_certainty(const void *address, size_t size, int certainty);
 int64_t memkit_null_recipe(const void *address, size_t size);
 int memkit_null_has_room(size_t size);
-INTERNAL void null_mark_all_guessed(void);
+INTERNAL void null_mark_all_made_up(void);
 
 /* +1 before the value layer runs an operator's kernel, and -1 after. */
 void memkit_null_enter_operator(int change);

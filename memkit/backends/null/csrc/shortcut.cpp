@@ -12,7 +12,7 @@ extern "C" {
 namespace {
 
 int64_t most_integers, most_floats; /* as in values/store.py */
-enum Effort { NONE, NO_STAND_INS, FULL } effort = FULL; /* as in values/wrapper.py */
+enum Effort { NONE, KNOWN_ONLY, FULL } effort = FULL; /* as in values/wrapper.py */
 
 bool is_small(const at::TensorBase &tensor) {
     auto type = tensor.scalar_type();
@@ -56,11 +56,11 @@ struct Shortcut : c10::OperatorKernel {
     c10::SafeKernelFunction real;
     std::optional<c10::SafeKernelFunction> wrapper;
     uint64_t reads, writes; /* a bit for each argument */
-    int64_t largest_stand_in;
+    int64_t largest_made_up;
 
-    Shortcut(c10::OperatorHandle op, uint64_t reads, uint64_t writes, int64_t largest_stand_in)
+    Shortcut(c10::OperatorHandle op, uint64_t reads, uint64_t writes, int64_t largest_made_up)
         : op(op), real(op.getComputedKernelForDispatchKey(c10::DispatchKey::CUDA)), reads(reads),
-          writes(writes), largest_stand_in(largest_stand_in) {}
+          writes(writes), largest_made_up(largest_made_up) {}
 
     bool has_nothing_to_compute(c10::ArrayRef<c10::IValue> arguments) const {
         if (writes == 1 && arguments[0].isTensor()) {
@@ -69,7 +69,7 @@ struct Shortcut : c10::OperatorKernel {
         }
         if (effort == NONE) return true;
         auto is_unknown = [this](const at::TensorBase &tensor) {
-            if (effort == FULL && tensor.numel() <= largest_stand_in) return false;
+            if (effort == FULL && tensor.numel() <= largest_made_up) return false;
             const void *start = tensor.const_data_ptr();
             size_t size = extent(tensor);
             if (tensor.numel() <= most_integers && memkit_null_certainty(start, size) != UNKNOWN)
@@ -104,9 +104,9 @@ auto &registrations = *new std::vector<c10::RegistrationHandleRAII>;
 
 /* Call before the Python wrappers are registered, to take hold of the real kernel. */
 extern "C" void memkit_shortcut_prepare(const char *name, const char *overload, uint64_t reads,
-                                        uint64_t writes, int64_t largest_stand_in) {
+                                        uint64_t writes, int64_t largest_made_up) {
     auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-    prepared.push_back(std::make_unique<Shortcut>(op, reads, writes, largest_stand_in));
+    prepared.push_back(std::make_unique<Shortcut>(op, reads, writes, largest_made_up));
 }
 
 /* Call after they are registered. */

@@ -33,8 +33,8 @@ int cusparseSpMatGetSize(const struct matrix *matrix, int64_t *rows, int64_t *co
 
 /* How many elements a result stores depends on where the operands' lie. None is taken to coincide
  * with another, as long as the result has room. */
-static int64_t guess_entries(const char *call, double terms, int64_t rows, int64_t columns) {
-    null_note(NOTE_GUESSED_SHAPE, call);
+static int64_t make_up_entries(const char *call, double terms, int64_t rows, int64_t columns) {
+    null_note(NOTE_MADE_UP_SHAPE, call);
     double room = (double)rows * columns;
     return terms < room ? terms : room;
 }
@@ -61,7 +61,7 @@ int cusparseSpGEMM_workEstimation(void *handle, int a_operation, int b_operation
 int cusparseSpGEMM_compute(void *handle, int a_operation, int b_operation, void *alpha,
                            struct matrix *a, struct matrix *b, void *beta, struct matrix *c,
                            int type, int algorithm, void *state, size_t *size, void *buffer) {
-    c->entries = guess_entries(__func__, products(a, b), c->rows, c->columns);
+    c->entries = make_up_entries(__func__, products(a, b), c->rows, c->columns);
     return product_phase(__func__, a, b, size, buffer);
 }
 
@@ -69,7 +69,7 @@ int cusparseSpGEMM_compute(void *handle, int a_operation, int b_operation, void 
 int cusparseXcsrgeam2Nnz(void *handle, int rows, int columns, void *a, int a_entries, void *a_rows,
                          void *a_columns, void *b, int b_entries, void *b_rows, void *b_columns,
                          void *c, void *c_rows, int *total, void *workspace) {
-    *total = guess_entries(__func__, (double)a_entries + b_entries, rows, columns);
+    *total = make_up_entries(__func__, (double)a_entries + b_entries, rows, columns);
     return null_launch();
 }
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memkit.backends.null.values import stand_ins
+from memkit.backends.null.values import made_up
 from memkit.backends.null.values.recipes import DEEPEST, MOST_WORK, Deferred, Step, is_plain
 from memkit.backends.null.values.signature import flatten, tensors_at
 from memkit.backends.null.values.store import (
     EXACT,
-    GUESSED,
+    MADE_UP,
     MOST_FLOATS,
     MOST_INTEGERS,
     UNKNOWN,
@@ -31,7 +31,7 @@ Sources = dict[int, "Deferred | Tensor"]  # for each input, by its id
 # Besides pointwise operators. Floats that go through any other are a model's, and stay unknown.
 _MOVING = frozenset({"copy_", "cat", "cumsum", "flip", "roll", "tril", "triu", "tril_", "triu_"})
 _SUMMING = frozenset({"sum", "mean", "prod", "std", "var", "amax", "amin", "linalg_vector_norm"})
-_DECIDING = stand_ins.SELECTING | stand_ins.COMPARING | {"all", "any"}
+_DECIDING = made_up.SELECTING | made_up.COMPARING | {"all", "any"}
 
 
 class _Slot(NamedTuple):
@@ -71,9 +71,9 @@ def is_worth_a_recipe(wrapper: Wrapper, outputs: list[Tensor]) -> bool:
     return is_made_from_nothing or is_light or not any(map(is_float, outputs))
 
 
-def give_a_stand_in(wrapper: Wrapper, tensor: Tensor) -> bool:
+def give_made_up_values(wrapper: Wrapper, tensor: Tensor) -> bool:
     """For a router's scores, if they are too many to make one now."""
-    step = Step(partial(_make_stand_in, tensor.to("meta")), (), GUESSED, tensor.numel(), 0)
+    step = Step(partial(_make_up, tensor.to("meta")), (), MADE_UP, tensor.numel(), 0)
     return wrapper.context.recipes.keep(tensor, step, 0, None)
 
 
@@ -82,8 +82,8 @@ def keep_value(wrapper: Wrapper, tensor: Tensor, value: Tensor, certainty: int) 
     wrapper.context.recipes.keep(tensor, Step(list, [value], certainty, 0, 0), 0, None)
 
 
-def _make_stand_in(like: Tensor, _: object) -> list[Tensor]:
-    return [stand_ins.stand_in(like)]
+def _make_up(like: Tensor, _: object) -> list[Tensor]:
+    return [made_up.values_for(like)]
 
 
 class Call:
@@ -126,7 +126,7 @@ class Call:
             return None
         if signature.is_random and not signature.takes_generator:
             return None  # it would draw from the workload's own generator
-        if signature.is_random and not is_small(outputs[0]) and stand_ins.is_weight(outputs[0]):
+        if signature.is_random and not is_small(outputs[0]) and made_up.is_weight(outputs[0]):
             return None
         places: dict[int, int] = {}
         inputs: list[Deferred | Tensor] = []
@@ -145,7 +145,7 @@ class Call:
         work = sum(t.numel() for t in outputs[:1]) + sum(p.recipe.step.work for p in parents)
         if work > MOST_WORK:
             return None
-        certainty = GUESSED if signature.is_random and is_float(outputs[0]) else self._certainty
+        certainty = MADE_UP if signature.is_random and is_float(outputs[0]) else self._certainty
         return Step(
             partial(_run, self._wrapper, args, kwargs, self.seed),
             inputs,

@@ -17,8 +17,7 @@ from memkit.backends.null.caveats import CaveatLog
 from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.values.recipes import Recipes
 from memkit.backends.null.values.shortcut import load_shortcut
-from memkit.backends.null.values.sparse import Coalesce
-from memkit.backends.null.values.special_wrappers import SPECIAL_WRAPPERS
+from memkit.backends.null.values.special_wrappers import SPECIAL_WRAPPERS, Coalesce
 from memkit.backends.null.values.store import MOST_FLOATS, MOST_INTEGERS, ValueStore
 from memkit.backends.null.values.wrapper import Context, Effort, Wrapper
 from memkit.compat import dispatcher, operators
@@ -94,7 +93,7 @@ def _prepare_shortcut(shortcut: ctypes.PyDLL, wrapper: Wrapper) -> None:
         schema.overload_name.encode(),
         sum(1 << index for index, _ in signature.reads),
         sum(1 << index for index, _ in signature.writes),
-        wrapper.largest_stand_in,
+        wrapper.largest_made_up,
     )
 
 

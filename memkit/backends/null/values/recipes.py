@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from memkit.backends.null.runtime import Runtime
-from memkit.backends.null.values.store import GUESSED, extent, has_gaps, is_float
-from memkit.records.sizes import MIB
+from memkit.backends.null.values.store import MADE_UP, extent, has_gaps, is_float
+from memkit.common.sizes import MIB
 
 # What a read may cost: the elements of one tensor, and those of all that led to it.
 MOST_DEFERRED, MOST_WORK = 2**27, 2**29
@@ -88,7 +88,7 @@ class Recipes:
         if recipe.foreign_launches != self._runtime.counter("foreign_launches"):
             if is_float(tensor):  # it may well be that kernel's output, which starts as zeros
                 return None
-            certainty = GUESSED
+            certainty = MADE_UP
         return Deferred(recipe, _layout(tensor, address - recipe.address), certainty)
 
     def around(self, tensor: Tensor) -> Recipe | None:

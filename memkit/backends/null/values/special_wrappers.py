@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memkit.backends.null.values import deferring, stand_ins
+from memkit.backends.null.values import deferring, made_up
 from memkit.backends.null.values.recipes import MOST_DEFERRED, is_plain
 from memkit.backends.null.values.signature import flatten, tensors_at
 from memkit.backends.null.values.store import (
     CODES,
     EXACT,
-    GUESSED,
+    MADE_UP,
     MOST_FLOATS,
     MOST_INTEGERS,
     UNKNOWN,
@@ -24,6 +24,7 @@ from memkit.backends.null.values.store import (
 )
 from memkit.backends.null.values.wrapper import Args, Effort, Kwargs, Wrapper, pair_up
 from memkit.compat import dispatcher, operators
+from memkit.compat.tensors import coo_parts
 
 Keys = torch.DispatchKeySet
 _MOST_EXPERTS = 1024
@@ -64,9 +65,9 @@ class Decision(AnsweringWrapper):
         super().__init__(*arguments)
         # Stand-ins take time, so large ones are only for what picks positions, as routers do.
         only_a_value = self.signature.name in ("max", "min") and self.signature.results == 1
-        picks = self.signature.name in stand_ins.SELECTING and not only_a_value
+        picks = self.signature.name in made_up.SELECTING and not only_a_value
         self._largest_made_now = MOST_INTEGERS if picks else MOST_FLOATS
-        self.largest_stand_in = MOST_DEFERRED if picks else MOST_FLOATS
+        self.largest_made_up = MOST_DEFERRED if picks else MOST_FLOATS
 
     def evaluate(self, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
         inputs = tensors_at(self.signature.reads, args, kwargs)
@@ -75,14 +76,14 @@ class Decision(AnsweringWrapper):
         if certainty == UNKNOWN and any(tensor.numel() > most for tensor in inputs):
             scores = inputs[0]
             is_router = most and len(inputs) == 1 and scores.shape[-1] <= _MOST_EXPERTS
-            may_wait = is_router and scores.numel() <= self.largest_stand_in and is_float(scores)
-            if may_wait and deferring.give_a_stand_in(self, scores):
+            may_wait = is_router and scores.numel() <= self.largest_made_up and is_float(scores)
+            if may_wait and deferring.give_made_up_values(self, scores):
                 sources = deferring.find_sources(self, inputs, or_weights=True)
                 self.store.forget(scores)  # nothing else is to follow from it
                 if sources:
                     return self.defer(keys, args, kwargs, sources)
             return self.launch(keys, args, kwargs)
-        return self.compute(keys, args, kwargs, self.host_copies(inputs), max(certainty, GUESSED))
+        return self.compute(keys, args, kwargs, self.host_copies(inputs), max(certainty, MADE_UP))
 
 
 class Reduction(AnsweringWrapper):
@@ -92,8 +93,8 @@ class Reduction(AnsweringWrapper):
         if self.lowest_certainty(tensors_at(self.signature.reads, args, kwargs)) != UNKNOWN:
             return super().evaluate(keys, args, kwargs)
         result = self.launch(keys, args, kwargs)
-        likely = stand_ins.likely_reduction(self.signature.name, args)
-        self.store.write(result, torch.tensor(likely, device="cpu"), GUESSED)
+        likely = made_up.likely_reduction(self.signature.name, args)
+        self.store.write(result, torch.tensor(likely, device="cpu"), MADE_UP)
         return result
 
 
@@ -107,7 +108,7 @@ class OverflowCheck(AnsweringWrapper):
             return super().evaluate(keys, args, kwargs)
         before = self.store.read(found_inf)
         self.launch(keys, args, kwargs)
-        self.store.write(found_inf, before, GUESSED)
+        self.store.write(found_inf, before, MADE_UP)
         return None
 
 
@@ -122,7 +123,7 @@ class Read(AnsweringWrapper):
             from_kernel = self.run_kernel(keys, args, kwargs)
         certainty = min(certainty for _, certainty in fetched.values())
         if outermost and certainty != EXACT:
-            self.context.caveats.add_guessed_read()
+            self.context.caveats.add_made_up_read()
         if certainty != UNKNOWN:
             values = {key: value for key, (value, _) in fetched.items() if value is not None}
             return self.on_cpu(args, kwargs, values)
@@ -184,9 +185,9 @@ class Copy(AnsweringWrapper):
         with self.kernel_reads(0) as outermost:
             result = self.run_kernel(keys, args, kwargs)
         if certainty != EXACT and outermost and not target.is_meta:
-            self.context.caveats.add_guessed_read()
+            self.context.caveats.add_made_up_read()
             if target.numel() > 1:  # more than a loss to be logged
-                self.context.caveats.guesses_on_host = True
+                self.context.caveats.made_up_on_host = True
         if value is not None:
             target.copy_(value)
         elif not target.is_meta and (certainty != UNKNOWN or is_small(source)):
@@ -231,7 +232,7 @@ class DataDependentShape(AnsweringWrapper):
         with self.kernel_reads(self.count(args, kwargs, expected)) as outermost:
             result = self.launch(keys, args, kwargs)
         if outermost and (certainty != EXACT or expected is None):
-            self.context.caveats.add_guessed_shape()
+            self.context.caveats.add_made_up_shape()
         if expected is None:
             return result
         # Not every kernel's read is a plain count: for booleans, `unique` reads how many are true.
@@ -265,7 +266,7 @@ class Repeating(AnsweringWrapper):
             return super().evaluate(keys, args, kwargs)
         with self.kernel_reads(args[0].numel()):
             result = self.launch(keys, args, kwargs)
-        self.context.caveats.add_guessed_shape()
+        self.context.caveats.add_made_up_shape()
         return result
 
 
@@ -320,8 +321,8 @@ _SHAPED_BY_DATA = (
 )
 
 SPECIAL_WRAPPERS: dict[str, type[Wrapper]] = {
-    **dict.fromkeys(stand_ins.SELECTING | stand_ins.COMPARING, Decision),
-    **dict.fromkeys(stand_ins.REDUCING, Reduction),
+    **dict.fromkeys(made_up.SELECTING | made_up.COMPARING, Decision),
+    **dict.fromkeys(made_up.REDUCING, Reduction),
     **dict.fromkeys(_SHAPED_BY_DATA, DataDependentShape),
     operators.CHECK_FOR_OVERFLOW: OverflowCheck,
     operators.ITEM: Read,
@@ -332,3 +333,24 @@ SPECIAL_WRAPPERS: dict[str, type[Wrapper]] = {
     "repeat_interleave": Repeating,
     **dict.fromkeys(("index_select", "gather", "index"), Lookup),
 }
+
+
+class Coalesce(AnsweringWrapper):
+    """It keeps one row for each distinct index. If those are unknown, all are taken to differ."""
+
+    def evaluate(self, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+        indices, _ = coo_parts(args[0])
+        known, certainty = self.fetch(indices)
+        distinct = None if known is None or not known.numel() else torch.unique(known, dim=1)
+        count = indices.shape[1] if distinct is None else distinct.shape[1]
+        with self.kernel_reads(count):
+            result = self.run_kernel(keys, args, kwargs)
+        if certainty != EXACT:
+            self.context.caveats.add_made_up_shape()
+        new_indices, values = coo_parts(result)
+        self.store.forget(values)
+        if distinct is not None and distinct.shape == new_indices.shape:
+            self.store.write(new_indices, distinct, certainty)
+        else:
+            self.store.forget(new_indices)
+        return result

@@ -11,9 +11,9 @@ from memkit.backends.null.runtime import Runtime
 from memkit.compat.tensors import address_of, negated_view
 from memkit.probes.storages import span
 
-# Whether a tensor's bytes are what a GPU's would be. GUESSED ones derive from stand-ins.
+# Whether a tensor's bytes are what a GPU's would be. MADE_UP ones derive from stand-ins.
 # Keep in step with `enum certainty` in csrc/null.h.
-UNKNOWN, GUESSED, EXACT = 0, 1, 2
+UNKNOWN, MADE_UP, EXACT = 0, 1, 2
 
 # The largest tensors that carry values: enough for ids, masks and positions, and for the floats
 # that code branches on, but not for activations.
@@ -98,9 +98,9 @@ class ValueStore:
         _on_host(tensor).copy_(value)
         self._set_certainty(address, size, certainty)
 
-    def mark_as_guessed(self, tensor: Tensor) -> None:
+    def mark_as_made_up(self, tensor: Tensor) -> None:
         if tensor.is_cuda and self.certainty(tensor) == EXACT:
-            self._set_certainty(*extent(tensor), GUESSED)
+            self._set_certainty(*extent(tensor), MADE_UP)
         elif tensor.is_cuda and self.certainty(tensor) == UNKNOWN:
             self.forget(tensor)  # with its recipe
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from memkit.backends.null.caveats import CaveatLog
 from memkit.backends.null.runtime import Runtime
-from memkit.backends.null.values import deferring, stand_ins
+from memkit.backends.null.values import deferring, made_up
 from memkit.backends.null.values.recipes import Recipes, is_plain
 from memkit.backends.null.values.signature import Signature, flatten, tensors_at
 from memkit.backends.null.values.store import (
@@ -22,8 +22,8 @@ from memkit.backends.null.values.store import (
     UNKNOWN,
     ValueStore,
 )
+from memkit.common.sizes import MIB
 from memkit.compat import dispatcher
-from memkit.records.sizes import MIB
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -42,7 +42,7 @@ class Effort(Enum):
     """
 
     NONE = 0
-    NO_STAND_INS = 1  # only what follows from known inputs
+    KNOWN_ONLY = 1  # only what follows from known inputs
     FULL = 2
 
 
@@ -61,7 +61,7 @@ class Wrapper:
     """Computes small outputs of known inputs. All other outputs become unknown."""
 
     # An unknown input gets a stand-in if it has no more elements than this.
-    largest_stand_in = -1
+    largest_made_up = -1
     may_defer = True
     needs_every_call = False  # if so, the C++ shortcut does not take calls past it
 
@@ -209,7 +209,7 @@ class Wrapper:
             if id(tensor) in copies:
                 continue
             if self.store.certainty(tensor) == UNKNOWN:
-                copies[id(tensor)] = stand_ins.stand_in(tensor, seed=len(copies))
+                copies[id(tensor)] = made_up.values_for(tensor, seed=len(copies))
             else:
                 copies[id(tensor)] = self.store.read(tensor)
         return copies

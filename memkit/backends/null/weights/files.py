@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from memkit.backends.null.values.store import MOST_FLOATS, MOST_INTEGERS
-from memkit.records.sizes import GIB, MIB
+from memkit.common.sizes import GIB, MIB
 
 Read = Callable[[int, int], bytes]  # from where, and how many bytes
 

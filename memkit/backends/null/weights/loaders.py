@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from memkit.backends.null.weights.files import copy_as_stand_in, write_checkpoint
 from memkit.backends.null.weights.hub import HubHeaders, NoHeader
+from memkit.common.errors import UnsupportedError
 from memkit.compat.patches import Patch
 from memkit.compat.transformers import as_saved, set_origin
-from memkit.records.errors import UnsupportedError
 
 Call = Callable[..., Any]
 

@@ -1,0 +1,1 @@
+"""Several ranks without their cards: which ones run, their process group, and their launchers."""

@@ -1,0 +1,111 @@
+"""Lets one process play a rank of many, on torch's fake process group."""
+
+from __future__ import annotations
+
+import inspect
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from memkit.compat.distributed import finished_work, register_fake_backend, rename_backend
+from memkit.compat.patches import Patch
+from memkit.distributed import ranks
+from memkit.distributed.objects import Mailbox
+from memkit.probes.storages import tensors_in
+from memkit.records.measurement import Caveat
+
+
+class LoneRank:
+    """Whatever backend is asked for, nothing is sent; the other ranks hold what this one holds.
+
+    `mark_as_made_up` is told of each tensor whose value depends on that.
+    """
+
+    def __init__(self, mark_as_made_up: Callable[[Tensor], None]) -> None:
+        self.world_size = 1
+        self.mailbox: Mailbox | None = None  # for a command, of which several ranks may run
+        self._kernels: torch.library.Library | None = None
+        self._mark_as_made_up = mark_as_made_up
+        Patch.RENDEZVOUS.apply(_rendezvous_alone)
+        Patch.NEW_PROCESS_GROUP.apply(self._new_group)
+        Patch.SHARDED_SAVE.apply_on_import(self._save_shards)
+
+    def caveats(self) -> list[Caveat]:
+        message = (
+            f"one rank of {self.world_size}, on a fake process group; NCCL's own buffers are "
+            "outside torch's allocator, so only the headroom allows for them"
+        )
+        missed = self.mailbox.caveats() if self.mailbox else []
+        return [Caveat("distributed", message), *missed] if self.world_size > 1 else []
+
+    def _new_group(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(create).bind(*args, **kwargs)
+        if self._kernels is None:
+            self._prepare_collectives()
+            if self.mailbox is not None:
+                self.mailbox.open(call.arguments["group_rank"])
+        asked = call.arguments["backend"]
+        call.arguments.update(backend="fake", backend_options=None, device_id=None)
+        group, store = create(*call.args, **call.kwargs)
+        self.world_size = max(self.world_size, call.arguments["group_size"])
+        if store is not None:  # so that code which asks for the backend takes NCCL's branch
+            rename_backend(group, asked, store)
+        return group, store
+
+    def _save_shards(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The ranks' plans would not add up to whole tensors, which torch checks."""
+        if self.world_size > 1:
+            kwargs["use_collectives"] = False
+        return save(*args, **kwargs)
+
+    def _prepare_collectives(self) -> None:
+        register_fake_backend()
+        self._kernels = torch.library.Library("c10d", "IMPL")
+        for key in ("CPU", "CUDA"):
+            self._kernels.impl("allreduce_", self._all_reduce, key, allow_override=True)
+        Patch.RECEIVING_COLLECTIVES.apply(self._receive)
+        Patch.RECEIVE_LATER.apply(self._receive, everywhere=True)
+
+    def _all_reduce(self, tensors: list[Tensor], group: Any, op: Any, *_: Any) -> Any:
+        """The fake group's own has no result in its future, and DDP needs one."""
+        size = dist.ProcessGroup.unbox(group).size()
+        if size > 1:
+            for tensor in tensors:
+                if op.op() == dist.ReduceOp.SUM.value and tensor.dtype != torch.bool:
+                    tensor.detach().mul_(size)
+                self._mark_as_made_up(tensor)
+        return tensors, finished_work(tensors)
+
+    def _receive(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = collective(*args, **kwargs)
+        if self.mailbox is not None and collective.__name__ in ("recv", "irecv"):
+            self.mailbox.is_a_stage = True
+        if not torch.compiler.is_compiling():
+            for tensor in tensors_in([*args, *kwargs.values()][:1]):
+                self._mark_as_made_up(tensor)
+        return result
+
+
+def _rendezvous_alone(
+    _: object, url: str, rank: int = -1, world_size: int = -1, **options: Any
+) -> Iterator[tuple[Any, int, int]]:
+    if world_size < 0 and "WORLD_SIZE" not in os.environ:
+        raise ValueError(
+            "this script is written for a launcher; put `memkit run` in front of the whole command "
+            "that starts it, as in `memkit run torchrun --nproc-per-node 8 train.py`"
+        )
+    if rank < 0:
+        rank = int(os.environ.get("RANK", 0))
+    if multiprocessing.parent_process() and not ranks.was_told_its_rank():
+        # Its parent has started every rank itself, and only now is it plain which this is.
+        ranks.become_rank(rank)
+        if not ranks.is_this_one_chosen():
+            os._exit(0)
+    if world_size < 0:
+        world_size = int(os.environ["WORLD_SIZE"])
+    yield dist.HashStore(), rank, world_size  # type: ignore[attr-defined]

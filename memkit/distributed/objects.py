@@ -1,0 +1,142 @@
+"""Passes Python objects between those ranks of a fake process group that really run.
+
+Ranks tell each other sizes in this way: a pipeline stage the shape of its output, or the first rank
+a batch's. Each object is a file in the job's folder. Tensors are never sent.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pickle
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+
+from memkit.common.errors import UnsupportedError
+from memkit.compat.distributed import passing_for_fake
+from memkit.compat.patches import Patch
+from memkit.distributed import ranks
+from memkit.records.measurement import Caveat
+
+Call = Callable[..., Any]
+_POLL_SECONDS = 0.01
+_OTHER_STAGES = Caveat(
+    "pipeline",
+    "this rank gets tensors from one other, as a pipeline's stage does, so other ranks may peak "
+    "higher; --ranks all runs them too",
+)
+
+
+class Mailbox:
+    def __init__(self, folder: Path) -> None:
+        self._job, self._folder = folder, folder / "mail"
+        self._counts: Counter[str] = Counter()
+        self._missed: set[int] = set()
+        self.is_a_stage = False  # of a pipeline
+        Patch.SEND_OBJECTS.apply_on_import(self._send)
+        Patch.RECEIVE_OBJECTS.apply_on_import(self._receive)
+        Patch.BROADCAST_OBJECTS.apply_on_import(self._broadcast)
+        Patch.PIPELINE_WARM_UP.apply_on_import(self._warm_up)
+
+    def open(self, rank: int) -> None:
+        self._folder.mkdir(exist_ok=True)
+        self._write(f"pid-{rank}", os.getpid())
+
+    def caveats(self) -> list[Caveat]:
+        message = (
+            "rank {0} did not run, so the objects that it would broadcast were left as this rank "
+            "had them; if a size depends on them, add {0} to --ranks"
+        )
+        caveats = [Caveat("absent-rank", message.format(rank)) for rank in sorted(self._missed)]
+        if self.is_a_stage and os.environ.get(ranks.RANKS_VARIABLE) == ranks.FIRST:
+            caveats.append(_OTHER_STAGES)
+        return caveats
+
+    def _send(self, send: Call, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(send).bind(*args, **kwargs).arguments
+        name = self._next_name(call, dist.get_rank(), _peer(call, "dst"))
+        self._write(name, list(call["object_list"]))
+
+    def _receive(self, receive: Call, *args: Any, **kwargs: Any) -> int:
+        call = inspect.signature(receive).bind(*args, **kwargs).arguments
+        sender = _peer(call, "src")
+        if not self._fill(call, self._next_name(call, sender, dist.get_rank()), sender):
+            raise UnsupportedError(
+                f"rank {dist.get_rank()} waits for an object from rank {sender}, as a pipeline's "
+                "stages do, and that rank is not running; pass --ranks all"
+            )
+        return sender
+
+    def _broadcast(self, broadcast: Call, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(broadcast).bind(*args, **kwargs).arguments
+        sender = _peer(call, "src")
+        name = self._next_name(call, sender, "all")
+        if sender == dist.get_rank():
+            broadcast(*args, **kwargs)
+            if os.environ.get(ranks.RANKS_VARIABLE) != ranks.FIRST:
+                self._write(name, list(call["object_list"]))
+        elif not self._fill(call, name, sender):
+            self._missed.add(sender)
+
+    def _warm_up(
+        self, warm_up: Call, schedule: Any, stages: list[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Stages vote by tensors on whether all of them know their shapes.
+
+        On a group that it knows to be fake, torch lets each decide alone, or raises if it does not.
+        """
+        self.is_a_stage = True
+        with suppress(RuntimeError), ExitStack() as groups:
+            for group in {stage.group or dist.group.WORLD for stage in stages}:
+                groups.enter_context(passing_for_fake(group))
+            return warm_up(schedule, stages, *args, **kwargs)
+        return warm_up(schedule, stages, *args, **kwargs)
+
+    def _next_name(self, call: dict[str, Any], sender: int, receiver: int | str) -> str:
+        members = dist.get_process_group_ranks(_group(call))
+        channel = f"{hash(tuple(members))}-{sender}-{receiver}"
+        self._counts[channel] += 1
+        return f"{channel}-{self._counts[channel]}"
+
+    def _fill(self, call: dict[str, Any], name: str, sender: int) -> bool:
+        file = self._folder / name
+        while not file.exists() and self._may_still_send(sender):
+            time.sleep(_POLL_SECONDS)
+        if file.exists():
+            call["object_list"][:] = pickle.loads(file.read_bytes())
+        return file.exists()
+
+    def _may_still_send(self, rank: int) -> bool:
+        if not ranks.runs_beside_this_one(rank):
+            return False
+        if not (file := self._folder / f"pid-{rank}").exists():  # it is still starting
+            return True
+        pid = pickle.loads(file.read_bytes())
+        with suppress(psutil.Error):
+            has_ended = (self._job / f"result-{pid}").exists()
+            return not has_ended and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def _write(self, name: str, content: object) -> None:
+        staged = self._folder / f"staged-{os.getpid()}"
+        staged.write_bytes(pickle.dumps(content))
+        staged.rename(self._folder / name)
+
+
+def _group(call: dict[str, Any]) -> Any:
+    return call.get("group") or dist.group.WORLD
+
+
+def _peer(call: dict[str, Any], role: str) -> int:
+    """A call names it by its rank among all, or by that in the group."""
+    within = call.get(f"group_{role}")
+    if within is not None:
+        return dist.get_global_rank(_group(call), within)
+    return int(call.get(role) or 0)

@@ -1,0 +1,78 @@
+"""What stands beneath a report's figures: its caveats, and advice as a table and sentences."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from memkit.common.sizes import format_bytes
+from memkit.records.advice import Advice, Trial
+from memkit.records.measurement import Caveat
+
+ADVICE_HEADER = ("change", "saves", "reserved", "numbers", "how")
+_NUMBERS = {
+    "same": "Training gives the same numbers",
+    "rounding": "Training's numbers change by rounding only",
+    "changed": "Training's numbers change",
+}
+# These say what memkit did, and cannot change a figure.
+_NOTICES = ("unread-weights", "checkpoint", "held-back")
+# These can, but seldom do.
+_MINOR = ("guessed-value", "event-timing", "distributed")
+
+
+def advice_rows(advice: Advice) -> list[list[str]]:
+    ran = sorted(
+        (t for t in advice.trials if not t.problem), key=lambda t: -(t.saves_allocated or 0)
+    )
+    return [
+        [
+            *trial.changes,
+            _saving(trial.saves_allocated),
+            _saving(trial.saves_reserved),
+            trial.numbers,
+            *trial.edits,
+        ]
+        for trial in ran
+    ]
+
+
+def advice_notes(advice: Advice) -> list[str]:
+    notes = [f"not applied: {t.changes[0]}: {t.problem}" for t in advice.trials if t.problem]
+    if advice.fitting is not None:
+        notes += _fitting(advice.fitting)
+    return [*notes, advice.problem] if advice.problem else notes
+
+
+def _fitting(trial: Trial) -> list[str]:
+    peak = format_bytes(trial.peak_allocated or 0)
+    head = f"It ran on this card, with a peak of {peak}, with {' and '.join(trial.changes)}"
+    return [f"{head}. {_NUMBERS[trial.numbers]}:", *(f"  {edit}" for edit in trial.edits)]
+
+
+def _saving(size: int | None) -> str:
+    if not size:
+        return "nothing"
+    return format_bytes(size) if size > 0 else f"costs {format_bytes(-size)}"
+
+
+def grouped_caveats(caveats: Iterable[Caveat]) -> list[str]:
+    groups: dict[tuple[str, str], list[Caveat]] = defaultdict(list)
+    for caveat in caveats:
+        groups[caveat.kind, caveat.message].append(caveat)
+    ranked = sorted(groups.values(), key=lambda group: _rank(group[0]))
+    return [_sentence(group) for group in ranked]
+
+
+def _rank(caveat: Caveat) -> int:
+    if caveat.kind in _NOTICES:
+        return 2
+    return 1 if caveat.kind in _MINOR and "assertion" not in caveat.message else 0
+
+
+def _sentence(group: list[Caveat]) -> str:
+    places = list(dict.fromkeys(caveat.place for caveat in group if caveat.source))
+    if len(places) < 2:
+        return f"{places[0]}: {group[0].message}" if places else group[0].message
+    more = f"{len(places) - 1} more line{'s' if len(places) > 2 else ''}"
+    return f"{places[0]} and {more}: {group[0].message}"

@@ -1,0 +1,151 @@
+"""The caller's end of a server (worker/server.py): hands it jobs, and gets a Result for each."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from memkit.common.processes import describe_exit, kill_tree
+from memkit.run.results import last_output, missing_result
+from memkit.worker.protocol import OUTPUT_FILE, Job, Result, read_results, write_job
+from memkit.worker.reports import Ended, Started, decode_report
+
+_QUOTED_OUTPUT = 4 * 1024
+_job_numbers = itertools.count()
+
+
+@dataclass
+class _Sent:
+    job: Job
+    on_result: Callable[[Result], None]
+    since: float = field(default_factory=time.monotonic)
+    started: Started | None = None
+
+
+class ServerConnection:
+    """A server keeps the environment that it started in, so each environment needs its own."""
+
+    def __init__(self, backend: str, environment: Mapping[str, str]) -> None:
+        self._lock = threading.RLock()
+        self._sent: dict[str, _Sent] = {}
+        self._is_retired = False
+        self.has_started_a_worker = False
+        self.failure: Result | None = None  # what its jobs get, once it has ended
+        self._root = Path(tempfile.mkdtemp(prefix="memkit-"))
+        arguments = backend, start_method(environment), str(self._root), str(os.getpid())
+        with (self._root / OUTPUT_FILE).open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "memkit.worker.server", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                start_new_session=True,  # Ctrl-C goes to the caller, which decides what to end
+            )
+        threading.Thread(target=self._listen, name="memkit-server", daemon=True).start()
+
+    def run(self, job: Job, on_result: Callable[[Result], None]) -> Callable[[], None] | None:
+        """`on_result` is called on another thread. Returns a function that kills the worker.
+
+        Returns None instead if the server has ended.
+        """
+        name = str(next(_job_numbers))
+        with self._lock:
+            if self.failure is not None:
+                return None
+            (self._root / name).mkdir()
+            write_job(self._root / name, job)
+            self._sent[name] = _Sent(job, on_result)
+            self._request(f"run {name}")
+        return lambda: self._request(f"kill {name}")
+
+    def retire(self) -> None:
+        """Ends the server once the jobs that it has are done."""
+        with self._lock:
+            self._is_retired = True
+            if not self._sent:
+                self._hang_up()
+
+    def shut_down(self) -> None:
+        self._hang_up()
+        if not self.has_started_a_worker:  # still importing, so it hears nothing
+            self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        shutil.rmtree(self._root, ignore_errors=True)
+
+    def _request(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with self._lock, suppress(OSError, ValueError):  # `_listen` sees to a server that is gone
+            self._process.stdin.write(f"{line}\n".encode())
+            self._process.stdin.flush()
+
+    def _hang_up(self) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    def _listen(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for report in map(decode_report, lines):
+                if isinstance(report, Started):
+                    self._sent[report.name].started = report
+                    self.has_started_a_worker = True
+                elif isinstance(report, Ended):
+                    self._finish(report)
+        self._fail_what_is_left(self._process.wait())
+
+    def _finish(self, report: Ended) -> None:
+        folder = self._root / report.name
+        with self._lock:
+            sent = self._sent.pop(report.name)
+            result = _collect(sent.job, folder, report)
+            shutil.rmtree(folder, ignore_errors=True)
+            if self._is_retired:
+                self.retire()
+        method = sent.started.start_method if sent.started else None
+        sent.on_result(replace(result, seconds=report.seconds, start_method=method))
+
+    def _fail_what_is_left(self, exit_code: int) -> None:
+        log = last_output(self._root)[-_QUOTED_OUTPUT:]
+        message = f"the process that starts workers {describe_exit(exit_code)}\n{log}".strip()
+        with self._lock:
+            self.failure = Result("crashed", message)
+            self._hang_up()
+        shutil.rmtree(self._root, ignore_errors=True)
+        for sent in self._sent.values():
+            if sent.started is not None:
+                kill_tree(sent.started.pid)
+            sent.on_result(replace(self.failure, seconds=time.monotonic() - sent.since))
+
+
+def start_method(environment: Mapping[str, str]) -> str:
+    """Forking is safe on Linux alone: macOS's system libraries do not survive it."""
+    method = environment.get("MEMKIT_START_METHOD") or "fork"
+    if method not in ("fork", "spawn"):
+        raise ValueError(f"MEMKIT_START_METHOD must be 'fork' or 'spawn', not {method!r}")
+    return method if sys.platform == "linux" else "spawn"
+
+
+def _collect(job: Job, folder: Path, report: Ended) -> Result:
+    output = last_output(folder)
+    try:
+        results = read_results(folder)
+    except Exception as error:
+        return Result("error", f"the worker's result cannot be read: {error!r}", output=output)
+    if results:
+        return replace(results[0], output=output)
+    result = missing_result(job, folder, report.exit_code, report.timed_out)
+    message = f"{result.message}\n{output[-_QUOTED_OUTPUT:]}".strip()
+    return replace(result, message=message, output=output)

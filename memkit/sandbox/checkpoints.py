@@ -1,0 +1,188 @@
+"""Keeps the meaningless values of a function under `measure` out of the user's checkpoints.
+
+What would be written goes to a scratch folder, from which the same run can load it again. A
+checkpoint that was there before the run is neither overwritten, replaced nor deleted.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memkit.backends.null.caveats import CaveatLog
+from memkit.common.sizes import MIB
+from memkit.compat.patches import Patch
+from memkit.probes.storages import tensors_in
+from memkit.records.measurement import Caveat
+from memkit.sandbox.contents import is_checkpoint, is_named_as_checkpoint
+from memkit.sandbox.function_guard import guard_earlier_checkpoints
+
+Call = Callable[..., Any]
+
+_MOST_WRITTEN = 256 * MIB  # beyond this the tensors' bytes are left out
+
+
+class CheckpointGuard:
+    def __init__(self, log: CaveatLog) -> None:
+        self._log = log
+        self._scratch = Path()
+        self._since = 0.0
+        self._has_backstop = False
+        self._moved: dict[str, str] = {}
+        self._buffered = False  # a save went to memory, on its way to a file
+
+    def install(self, scratch: Path) -> None:
+        self._scratch, self._since = scratch, time.time()
+        Patch.TORCH_SAVE.apply(self._torch_save)
+        Patch.TORCH_LOAD.apply(self._torch_load)
+        with suppress(ImportError):
+            import safetensors.torch  # noqa: F401
+
+            Patch.SAFETENSORS_SAVE.apply(self._safetensors_save)
+            Patch.SAFETENSORS_LOAD.apply(self._safetensors_load)
+        Patch.OPEN.apply(self._open)
+        Patch.RENAME.apply(self._rename)
+        Patch.REMOVE.apply(self._remove)
+        Patch.REMOVE_TREE.apply(self._remove_tree)
+        Patch.CHMOD.apply(self._chmod)
+
+    def add_backstop(self) -> None:
+        if not self._has_backstop:
+            self._has_backstop = True
+            guard_earlier_checkpoints(self._since)
+
+    def caveats(self) -> list[Caveat]:
+        if not self._moved:
+            return []
+        first = os.path.relpath(next(iter(self._moved)))
+        message = f"values are meaningless here, so checkpoints were not written, such as {first}"
+        return [Caveat("checkpoint", message, count=len(self._moved))]
+
+    def _torch_save(self, save: Call, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        meaningless, too_large = self._inspect(obj)
+        path = _path(f) or _path(getattr(f, "name", None))
+        if not (meaningless or (_path(f) and self._is_earlier_checkpoint(path))):
+            return save(obj, f, *args, **kwargs)  # type: ignore[no-any-return]
+        zipped = kwargs.get("_use_new_zipfile_serialization", True)
+        if path is None and zipped:
+            self._buffered = True
+        with torch.serialization.skip_data() if too_large and zipped and path else nullcontext():
+            save(obj, self._redirect(path) if path else f, *args, **kwargs)
+
+    def _torch_load(self, load: Call, f: Any, *args: Any, **kwargs: Any) -> Any:
+        return load(self._follow(f), *args, **kwargs)
+
+    def _safetensors_save(
+        self, save: Call, tensors: Any, filename: Any, *args: Any, **kw: Any
+    ) -> None:
+        meaningless, too_large = self._inspect(tensors)
+        if (path := _path(filename)) and (meaningless or self._is_earlier_checkpoint(path)):
+            filename = self._redirect(path)
+        if not (meaningless and too_large):
+            save(tensors, filename, *args, **kw)
+
+    def _safetensors_load(self, load: Call, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return load(self._follow(filename), *args, **kwargs)
+
+    def _open(self, open_file: Call, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "b" in mode and (path := _path(file)):
+            if "w" in mode and self._is_off_limits(path):
+                file = self._redirect(path)
+            elif "r" in mode:
+                file = self._moved.get(path, file)
+        return open_file(file, mode, *args, **kwargs)
+
+    def _rename(self, rename: Call, src: Any, dst: Any, **folders: Any) -> None:
+        source, target = _path(src), _path(dst)
+        if source and target and not any(folders.values()):
+            if source in self._moved:
+                self._redirect(target)
+                self._moved[target] = self._moved.pop(source)
+                return self._remove(os.remove, source, missing_ok=True)
+            if self._is_earlier_checkpoint(source):  # making way for a new one
+                return self._spare(source)
+            if self._is_off_limits(target):
+                shutil.move(source, self._redirect(target))
+                return None
+        rename(src, dst, **folders)
+
+    def _remove(self, remove: Call, path: Any, *, missing_ok: bool = False, **folder: Any) -> None:
+        full = None if any(folder.values()) else _path(path)
+        if full and self._is_earlier_checkpoint(full):
+            return self._spare(full)
+        with suppress(FileNotFoundError) if missing_ok or full in self._moved else nullcontext():
+            remove(path, **folder)
+
+    def _chmod(self, chmod: Call, path: Any, *args: Any, **kwargs: Any) -> None:
+        chmod(self._follow(path), *args, **kwargs)
+
+    def _remove_tree(self, remove: Call, path: Any, *args: Any, **kwargs: Any) -> None:
+        files = (os.path.join(at, name) for at, _, names in os.walk(path) for name in names)
+        if earlier := next(filter(self._is_earlier_checkpoint, map(_path, files)), None):
+            return self._spare(earlier)
+        remove(path, *args, **kwargs)
+
+    def _inspect(self, saved: Any) -> tuple[bool, bool]:
+        """Whether it may hold meaningless values, and whether it is too large to write."""
+        modules = [saved] if isinstance(saved, torch.nn.Module) else []
+        modules += [v for v in _values(saved) if isinstance(v, torch.nn.Module)]
+        tensors = list(tensors_in([saved, *(module.state_dict() for module in modules)]))
+        on_device = any(tensor.is_cuda for tensor in tensors)
+        meaningless = on_device or (bool(tensors) and self._log.made_up_on_host)
+        size = sum(t.numel() * t.element_size() for t in tensors if t.is_floating_point())
+        return meaningless, size > _MOST_WRITTEN
+
+    def _is_off_limits(self, path: str) -> bool:
+        if path.startswith(str(self._scratch)):
+            return False
+        return (self._buffered and is_named_as_checkpoint(path)) or self._is_earlier_checkpoint(
+            path
+        )
+
+    def _is_earlier_checkpoint(self, path: str | None) -> bool:
+        """True for a checkpoint from before this run, known by its name or its first bytes."""
+        if not (path and os.path.isfile(path) and os.path.getctime(path) < self._since):
+            return False
+        with suppress(OSError):
+            return is_checkpoint(Path(path))
+        return False
+
+    def _redirect(self, path: str) -> str:
+        if path not in self._moved:
+            if not os.path.isdir(os.path.dirname(path)):
+                raise FileNotFoundError(f"the folder of {path} does not exist")
+            _say(
+                f"{os.path.relpath(path)} is not written: values are meaningless on the null device"
+            )
+            self._moved[path] = str(
+                self._scratch / f"saved-{time.monotonic_ns()}{Path(path).suffix}"
+            )
+        return self._moved[path]
+
+    def _follow(self, file: Any) -> Any:
+        return self._moved.get(_path(file) or "", file)
+
+    def _spare(self, path: str) -> None:
+        _say(f"{os.path.relpath(path)} is left where it is: this run makes nothing to replace it")
+
+
+def _values(value: Any) -> Any:
+    return value.values() if isinstance(value, dict) else ()
+
+
+def _path(file: Any) -> str | None:
+    return (
+        os.path.abspath(os.fsdecode(file)) if isinstance(file, str | bytes | os.PathLike) else None
+    )
+
+
+def _say(text: str) -> None:
+    print(f"memkit: {text}", file=sys.stderr, flush=True)
