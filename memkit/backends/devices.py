@@ -18,8 +18,8 @@ from memkit.compat import allocator, cuda
 from memkit.distributed import ranks
 from memkit.distributed.lone_rank import LoneRank
 from memkit.records.attribution import AtOom
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.command import Command
-from memkit.records.measurement import ENGINE_FALLBACK, OOM_CAUGHT, Caveat
 
 # How CUDA and its libraries say that an allocation of their own has failed. The compiler puts the
 # text of what it has caught into its own error.
@@ -30,7 +30,7 @@ _NO_MEMORY = re.compile(
 )
 _NO_ENGINE = "unable to find an engine"  # what torch raises once it has tried all of cuDNN's
 _ENGINE_FALLBACK = Caveat(
-    ENGINE_FALLBACK,
+    CaveatKind.ENGINE_FALLBACK,
     "a convolution's workspace did not fit, so torch took a cuDNN engine that needs less and may "
     "be slower; with more room, or a smaller batch, the peak can be higher",
 )
@@ -173,7 +173,7 @@ class CpuDevice(Device):
 
     def caveats(self, failed: bool) -> list[Caveat]:
         message = "these are CPU figures; CUDA's kernels keep other tensors"
-        return [Caveat("cpu", message), *super().caveats(failed)]
+        return [Caveat(CaveatKind.CPU, message), *super().caveats(failed)]
 
 
 class CudaDevice(Device):
@@ -233,19 +233,21 @@ class CudaDevice(Device):
     def _allocator_caveats(self, failed: bool) -> Iterator[Caveat]:
         for card in self.other_cards():
             yield Caveat(
-                "other-gpu",
+                CaveatKind.OTHER_GPU,
                 f"cuda:{card.index} was used too ({format_bytes(card.allocated)} at its peak), "
                 f"besides {self.torch_device}; the figures are those of one card",
             )
         if self.last_oom is not None and not failed:
-            yield Caveat(OOM_CAUGHT, "the card ran out of memory, and the workload went on")
+            yield Caveat(
+                CaveatKind.OOM_CAUGHT, "the card ran out of memory, and the workload went on"
+            )
         if self._allocations_at_fallback is not None and not failed:
             yield _ENGINE_FALLBACK
         # Only a graph's segments are in a pool of their own.
         segments = torch.cuda.memory_snapshot(include_traces=False)
         if any(any(segment["segment_pool_id"]) for segment in segments):
             yield Caveat(
-                "cuda-graph",
+                CaveatKind.CUDA_GRAPH,
                 "a CUDA graph's memory counts as allocated only while it is recorded; go by "
                 "reserved memory",
             )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from memkit.compat.patches import Patch
-from memkit.records.measurement import SPILLED, Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 
 # How loaders refuse a spill: transformers for a quantized model, and accelerate for the disk.
 _REFUSALS = ("dispatched on the CPU or the disk", "offload_folder", "whole model to the disk")
@@ -45,5 +45,5 @@ class SpillWatch:
                 f"parts to the CPU or the disk, from {spilled[0]} on, and the figures are those of "
                 "the rest"
             )
-            self.caveats.append(Caveat(SPILLED, message))
+            self.caveats.append(Caveat(CaveatKind.SPILLED, message))
         return model

@@ -17,7 +17,7 @@ from memkit.compat.patches import Patch
 from memkit.distributed import ranks
 from memkit.distributed.objects import Mailbox
 from memkit.probes.storages import tensors_in
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 
 
 class LoneRank:
@@ -41,7 +41,7 @@ class LoneRank:
             "outside torch's allocator, so only the headroom allows for them"
         )
         missed = self.mailbox.caveats() if self.mailbox else []
-        return [Caveat("distributed", message), *missed] if self.world_size > 1 else []
+        return [Caveat(CaveatKind.DISTRIBUTED, message), *missed] if self.world_size > 1 else []
 
     def _new_group(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(create).bind(*args, **kwargs)

@@ -23,12 +23,12 @@ from memkit.common.errors import UnsupportedError
 from memkit.compat.distributed import passing_for_fake
 from memkit.compat.patches import Patch
 from memkit.distributed import ranks
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 
 Call = Callable[..., Any]
 _POLL_SECONDS = 0.01
 _OTHER_STAGES = Caveat(
-    "pipeline",
+    CaveatKind.PIPELINE,
     "this rank gets tensors from one other, as a pipeline's stage does, so other ranks may peak "
     "higher; --ranks all runs them too",
 )
@@ -54,7 +54,9 @@ class Mailbox:
             "rank {0} did not run, so the objects that it would broadcast were left as this rank "
             "had them; if a size depends on them, add {0} to --ranks"
         )
-        caveats = [Caveat("absent-rank", message.format(rank)) for rank in sorted(self._missed)]
+        caveats = [
+            Caveat(CaveatKind.ABSENT_RANK, message.format(rank)) for rank in sorted(self._missed)
+        ]
         if self.is_a_stage and os.environ.get(ranks.RANKS_VARIABLE) == ranks.FIRST:
             caveats.append(_OTHER_STAGES)
         return caveats

@@ -13,9 +13,9 @@ from typing import Any
 from memkit.common.errors import BadFileError
 from memkit.common.reading import read_json
 from memkit.common.writing import write_atomically
-from memkit.gate.likeness import describe_workload
 from memkit.records.attribution import Alive, Line
-from memkit.records.measurement import ENGINE_FALLBACK, Measurement, Status, has_caveat, headline
+from memkit.records.caveats import CaveatKind
+from memkit.records.measurement import Measurement, Status, headline
 from memkit.records.results_file import (
     check_sizes,
     convert,
@@ -27,6 +27,7 @@ from memkit.records.results_file import (
 FORMAT, SCHEMA = "memkit-baseline", 1
 # Modules and lines below this share of the peak are left out, which keeps a diff short.
 _SMALLEST_SHARE = 0.002
+INCOMPLETE = "incomplete"  # among a workload's facts: the caveats that left a part of the job out
 _NOT_WRITTEN = ("message", "places", "leaks")
 
 
@@ -101,12 +102,12 @@ def entry_of(result: Measurement) -> Entry:
     return Entry(
         status=result.status,
         conditions={name: value for name, value in conditions.items() if value},
-        workload=describe_workload(result),
+        workload=_workload(result),
         versions=versions,
         sizes={name: size for name, size in sizes_of(result).items() if size is not None},
         lower_bound=result.is_lower_bound,
         largest_workspace=result.largest_workspace or 0,
-        engine_fallback=has_caveat(result.caveats, ENGINE_FALLBACK),
+        engine_fallback=result.has_caveat(CaveatKind.ENGINE_FALLBACK),
         at_peak=_causes(peak) if peak else None,
         at_steady_peak=_causes(steady) if steady else None,
         message=headline(result.message),
@@ -155,10 +156,6 @@ def read_contents(path: Path) -> Contents:
     if _is_baseline(data):
         return _parse(data, path)
     return Contents(entries_of(parse_results(data, path)), {}, parse_unmeasured(data, path))
-
-
-def read_entries(path: Path) -> Entries:
-    return read_contents(path).entries
 
 
 def read_baseline(path: Path) -> Entries:
@@ -236,3 +233,17 @@ def look_up(name: str, by_scope: Mapping[str, str]) -> str | None:
 def without_folders(name: str) -> str:
     path, separator, test = name.partition("::")
     return path.rpartition("/")[2] + separator + test
+
+
+def _workload(result: Measurement) -> dict[str, str]:
+    """How much work was done. Dtypes and techniques are left out: they are ways to save memory."""
+    facts: dict[str, str] = {}
+    if result.case:
+        facts |= {"batch": str(result.case.batch), "seq": str(result.case.seq)}
+    elif result.observed and result.observed.largest_input:
+        facts["input"] = ", ".join(str(list(each.sizes)) for each in result.observed.largest_input)
+    if result.status == "ok":
+        facts[INCOMPLETE] = ", ".join(k for k in CaveatKind if k.left_out and result.has_caveat(k))
+        if result.environment.world_size > 1:
+            facts["ranks_measured"] = str(len(result.rank_peaks or [0]))
+    return facts

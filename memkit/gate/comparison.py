@@ -7,32 +7,27 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from memkit.common.sizes import format_bytes
 from memkit.gate.baseline import Contents, Entry, look_up, without_folders
 from memkit.gate.growth import Growth, explain
 from memkit.gate.likeness import differences, why_unlike
 from memkit.gate.policy import LEAK, WORK, Policy
-from memkit.gate.workspaces import (
-    FALLBACK_REMARK,
-    growth_from_memkit,
-    newly_counted,
-    recount_remark,
-)
 from memkit.records.attribution import Line
 from memkit.records.results_file import SCRIPT_NAME
 
 Ruling = Literal[
-    "regressed",
-    "refused",
-    "unchecked",
-    "missing",
-    "exempt",
-    "recounted",
-    "improved",
-    "same",
-    "skipped",
+    "regressed", "refused", "unchecked", "missing", "exempt", "improved", "same", "skipped"
 ]
 FAILING = ("regressed", "refused", "unchecked", "missing")
-COMPARED = ("regressed", "recounted", "improved", "same")
+COMPARED = ("regressed", "improved", "same")
+_FALLBACK_REMARK = (
+    "a convolution's workspace no longer fits, and torch took an engine that needs less; a lower "
+    "peak is then no improvement"
+)
+_UNCOUNTED_REMARK = (
+    "the baseline is a lower bound from an earlier memkit, which counted no library workspaces; "
+    "this run has one of {}. Record it again with --memkit-update, on code that you trust"
+)
 _NOT_IN_EVERY_BASELINE = (
     *("peak_host_tensors", "evaluation_peak", "generation_peak"),
     *("peak_managed", "workspace_allowance", LEAK, "needed_allocated", "wanted_at_oom"),
@@ -52,7 +47,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     """`changes` has every gated figure, the one that decided first."""
 
     name: str
@@ -71,7 +66,7 @@ class Verdict:
 class Comparison:
     """`stale` are the baseline's ids that have no result, and that the run did not select."""
 
-    verdicts: tuple[Verdict, ...]
+    verdicts: tuple[Judgement, ...]
     stale: tuple[str, ...]
     policy: Policy
 
@@ -99,10 +94,10 @@ class Judge:
         alike = [o for o in others if o.endswith(f"/{name}") or name.endswith(f"/{o}")]
         return alike[0] if len(alike) == 1 and len(others) == 1 else name
 
-    def judge(self, name: str, new: Entry) -> Verdict:
+    def judge(self, name: str, new: Entry) -> Judgement:
         return self._unless_exempt(self._judge(name, new))
 
-    def conclude(self, verdicts: Iterable[Verdict], unmeasured: Mapping[str, str]) -> Comparison:
+    def conclude(self, verdicts: Iterable[Judgement], unmeasured: Mapping[str, str]) -> Comparison:
         """Adds a verdict for each entry that the run selected, but did not measure."""
         verdicts = list(verdicts)
         seen = {self.known_as(verdict.name) for verdict in verdicts}
@@ -110,27 +105,27 @@ class Judge:
         stale = []
         for name in [name for name in self._baseline if name not in seen]:
             if reason := look_up(name, reasons):
-                verdicts.append(self._unless_exempt(Verdict(name, "unchecked", reason)))
+                verdicts.append(self._unless_exempt(Judgement(name, "unchecked", reason)))
             else:
                 stale.append(name)
         return Comparison(tuple(verdicts), tuple(stale), self._policy)
 
-    def _unless_exempt(self, verdict: Verdict) -> Verdict:
+    def _unless_exempt(self, verdict: Judgement) -> Judgement:
         if verdict.ruling in FAILING and (
             why := look_up(self.known_as(verdict.name), self._exempt)
         ):
             return replace(verdict, ruling="exempt", reason=f"{verdict.ruling}, but exempt: {why}")
         return verdict
 
-    def _judge(self, name: str, new: Entry) -> Verdict:
+    def _judge(self, name: str, new: Entry) -> Judgement:
         by_device = self._baseline.get(self.known_as(name)) or {}
         old = by_device.get(new.device) or next(iter(by_device.values()), None)
         if new.status == "unsupported" and (old is None or old.status == "unsupported"):
-            return Verdict(name, "skipped", new.message)
+            return Judgement(name, "skipped", new.message)
         if old is None:
-            return Verdict(name, "missing", "the baseline has no entry for it")
+            return Judgement(name, "missing", "the baseline has no entry for it")
         if unlike := why_unlike(old, new):
-            return Verdict(name, "refused", f"it cannot be compared: {'; '.join(unlike)}")
+            return Judgement(name, "refused", f"it cannot be compared: {'; '.join(unlike)}")
         if old.status == new.status == "ok":
             verdict = self._judge_figures(name, old, new, self._policy.figures)
         elif old.status == new.status == "oom":
@@ -143,30 +138,27 @@ class Judge:
             reason = f"it went from {old.status} to {new.status}"
             if new.message:
                 reason += f": {new.message}"
-            verdict = Verdict(name, "improved" if new.status == "ok" else "regressed", reason)
-        if verdict.ruling in ("regressed", "recounted") and newly_counted(old, new):
-            verdict = replace(verdict, remark=recount_remark(old, new))
+            verdict = Judgement(name, "improved" if new.status == "ok" else "regressed", reason)
+        counted_no_workspace = old.lower_bound and "cudnn" not in old.versions
+        if verdict.ruling == "regressed" and counted_no_workspace and new.largest_workspace:
+            remark = _UNCOUNTED_REMARK.format(format_bytes(new.largest_workspace))
+            verdict = replace(verdict, remark=remark)
         elif new.engine_fallback and not old.engine_fallback and old.status == "ok":
             ruling = "same" if verdict.ruling == "improved" else verdict.ruling
-            verdict = replace(verdict, ruling=ruling, remark=FALLBACK_REMARK)
+            verdict = replace(verdict, ruling=ruling, remark=_FALLBACK_REMARK)
         versions = differences(old.versions, new.versions, old.versions.keys() & new.versions)
-        return replace(
-            verdict,
-            versions=tuple(versions),
-            is_old_entry=old.workload is None,
-        )
+        return replace(verdict, versions=tuple(versions), is_old_entry=old.workload is None)
 
-    def _judge_figures(self, name: str, old: Entry, new: Entry, figures: Iterable[str]) -> Verdict:
-        changes, lacking, recounted = [], [], []
+    def _judge_figures(
+        self, name: str, old: Entry, new: Entry, figures: Iterable[str]
+    ) -> Judgement:
+        changes, lacking = [], []
         for figure in figures:
             before, after = old.sizes.get(figure), new.sizes.get(figure)
             if before is not None and after is not None:
-                tolerance = self._policy.allowance(figure, before)
-                from_memkit = growth_from_memkit(figure, old, new, after - before)
-                allowed = tolerance + from_memkit if after > before else tolerance
-                changes.append(Change(figure, before, after, allowed))
-                if tolerance < after - before <= allowed:
-                    recounted.append(changes[-1])
+                changes.append(
+                    Change(figure, before, after, self._policy.allowance(figure, before))
+                )
             elif figure in WORK:  # it was asked for, so it must not pass unseen
                 lacking.append(figure)
             elif before != after:
@@ -176,14 +168,12 @@ class Judge:
         grown = [change for change in changes if change.difference > change.allowed]
         shrunk = [change for change in changes if -change.difference > change.allowed]
         if lacking and not grown:
-            return Verdict(name, "refused", _why_lacking(lacking[0], new))
-        ruling: Ruling = "improved" if shrunk else "same"
-        if grown or recounted:
-            ruling = "regressed" if grown else "recounted"
-        return Verdict(
+            return Judgement(name, "refused", _why_lacking(lacking[0], new))
+        ruling: Ruling = "regressed" if grown else "improved" if shrunk else "same"
+        return Judgement(
             name,
             ruling,
-            changes=tuple(dict.fromkeys([*grown, *recounted, *shrunk, *changes])),
+            changes=tuple(dict.fromkeys([*grown, *shrunk, *changes])),
             growth=explain(grown[0].figure, old, new) if grown else (),
             leaks=new.leaks,
             lower_bounds=(old.lower_bound, new.lower_bound),

@@ -2,38 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
-from memkit.records.measurement import OOM_CAUGHT, SPILLED, Measurement
-
-if TYPE_CHECKING:
-    from memkit.gate.baseline import Entry
+from memkit.gate.baseline import INCOMPLETE, Entry
+from memkit.records.caveats import CaveatKind
 
 _PHASES_OF_WORK = ("forward", "backward", "optimizer", "evaluation", "generation")
-# After each of these caveats, the peak is that of a part of the job.
-_PARTIAL_RUNS = {
-    OOM_CAUGHT: "a caught out-of-memory error",
-    SPILLED: "layers left off the card",
-    "other-gpu": "memory on another GPU",
-}
-_PARTIAL = "incomplete"
-
-
-def describe_workload(result: Measurement) -> dict[str, str]:
-    """How much work was done. Dtypes and techniques are left out: they are ways to save memory."""
-    facts: dict[str, str] = {}
-    if result.case:
-        facts |= {"batch": str(result.case.batch), "seq": str(result.case.seq)}
-    elif result.observed and result.observed.inputs:
-        facts["input"] = ", ".join(re.findall(r"\[.*?\]", result.observed.inputs[0]))
-    if result.status == "ok":
-        kinds = {caveat.kind for caveat in result.caveats}
-        facts[_PARTIAL] = ", ".join(kind for kind in _PARTIAL_RUNS if kind in kinds)
-        if result.environment.world_size > 1:
-            facts["ranks_measured"] = str(len(result.rank_peaks or [0]))
-    return facts
 
 
 def why_unlike(old: Entry, new: Entry) -> list[str]:
@@ -44,7 +18,7 @@ def why_unlike(old: Entry, new: Entry) -> list[str]:
         conditions -= {"warmup", "steps"}
     reasons = differences(old.conditions, new.conditions, conditions)
     if old.workload is not None and new.workload is not None:
-        shared = (old.workload.keys() & new.workload.keys()) - {_PARTIAL}
+        shared = (old.workload.keys() & new.workload.keys()) - {INCOMPLETE}
         reasons += differences(old.workload, new.workload, shared)
         if new.status == "ok":
             reasons += _partial_runs(old.workload, new.workload)
@@ -62,10 +36,10 @@ def differences(old: Mapping[str, str], new: Mapping[str, str], names: Iterable[
 
 
 def _partial_runs(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    before, now = (facts.get(_PARTIAL, "").split(", ") for facts in (old, new))
+    before, now = (facts.get(INCOMPLETE, "").split(", ") for facts in (old, new))
     return [
-        f"only {'this run' if kind in now else 'the baseline'} had {what}"
-        for kind, what in _PARTIAL_RUNS.items()
+        f"only {'this run' if kind in now else 'the baseline'} had {kind.left_out}"
+        for kind in CaveatKind
         if (kind in before) != (kind in now)
     ]
 

@@ -18,10 +18,6 @@ ALWAYS_GATED = (
 # A leak adds up over thousands of steps, so it cannot have the megabytes that a peak is allowed.
 _MOST_NEW_LEAK = KIB
 _PHASES = ("setup", "forward", "backward", "optimizer", "evaluation", "generation")
-DEVICE_PEAKS = (
-    *("peak_allocated", "steady_peak_allocated", "needed_allocated"),
-    *(f"{phase}_peak" for phase in _PHASES),
-)
 ON_REQUEST = {
     "phases": tuple(f"{phase}_peak" for phase in _PHASES),
     **{phase: (f"{phase}_peak",) for phase in _PHASES},

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from memkit.common.sizes import format_bytes
-from memkit.plan.batches import fits
-from memkit.records.measurement import OOM_CAUGHT, Caveat, Measurement, has_caveat
+from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.measurement import Measurement
 
 
 def _allowed(result: Measurement) -> int:
@@ -19,7 +19,7 @@ def _allowed(result: Measurement) -> int:
 
 def memory_for_second_run(result: Measurement) -> int | None:
     """The card's size less the allowances. None if a run on that could not change the answer."""
-    if result.status != "ok" or fits(result) or has_caveat(result.caveats, OOM_CAUGHT):
+    if result.status != "ok" or result.has_fitted or result.has_caveat(CaveatKind.OOM_CAUGHT):
         return None
     card = result.environment
     memory = (card.gpu_memory or 0) - _allowed(result)
@@ -30,10 +30,10 @@ def memory_for_second_run(result: Measurement) -> int | None:
 def after_second_run(first: Measurement, second: Measurement) -> Measurement:
     """The second if it shows that the batch fits, with its headroom on the whole card."""
     note = Caveat(
-        "set-aside",
+        CaveatKind.SET_ASIDE,
         f"measured with the allowances, {format_bytes(_allowed(first))}, taken off the card; with "
         "all of it, torch reserves more and may take larger workspaces",
     )
     environment = replace(second.environment, gpu_memory=first.environment.gpu_memory)
     second = replace(second, environment=environment, caveats=(*second.caveats, note))
-    return second if fits(second) else first
+    return second if second.has_fitted else first

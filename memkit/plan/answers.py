@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from memkit.plan.facts import ModelFacts
 from memkit.plan.searcher import Search
 from memkit.records.case import Case
 from memkit.records.command import Command
-from memkit.records.measurement import OOM_CAUGHT, Measurement, has_caveat, headline
+from memkit.records.measurement import Measurement, headline
 from memkit.records.plan import Fit
 
 
@@ -58,11 +57,8 @@ def notes_on(search: Search) -> Iterator[str]:
         yield f"No sequence beyond the model's context of {scale.context:,} tokens was tried."
     for point, failed in sorted(batches.results.items()):
         where = f"{search} at {scale.label(point)}"
-        if has_caveat(failed.caveats, OOM_CAUGHT):
-            yield (
-                f"{where}: it caught an out of memory error and went on, which does not count as "
-                "fitting"
-            )
+        if failed.status == "ok" and failed.objection:
+            yield f"{where} does not count as fitting: {failed.objection}"
             return
         if failed.status not in ("ok", "oom"):
             yield f"{where}: {failed.status}: {headline(failed.message)}"
@@ -78,12 +74,11 @@ def work_of_a_case(case: Case, takes_tokens: bool) -> tuple[int, int | None]:
 def work_of_a_command(result: Measurement) -> tuple[int | None, int | None]:
     """From what its model was seen to get, since {batch} may be that of a rank or of them all."""
     seen = result.observed
-    if seen is None or not seen.inputs or seen.shapes_varied:
+    if seen is None or not seen.largest_input or seen.shapes_varied:
         return None, None
     if len(seen.parallelism) > 1 or len(seen.optimizers) > 1:  # which passes share a batch?
         return None, None
-    dtype, sizes = re.findall(r"(\w+)\[([\d, ]*)\]", seen.inputs[0])[0]  # its first tensor
-    shape = list(map(int, re.findall(r"\d+", sizes)))
+    dtype, shape = seen.largest_input[0].dtype, seen.largest_input[0].sizes
     ranks = 1 if "tensor parallelism" in seen.parallelism else result.environment.world_size
     batches = ranks * max(seen.backward_passes, 1)
     are_tokens = dtype in ("int32", "int64") and len(shape) == 2

@@ -14,12 +14,13 @@ from memkit.catalog.gpus import DEFAULT_GPU, LARGEST_MEMORY
 from memkit.common.errors import WorkloadError, check_count
 from memkit.plan import scripts, subjects
 from memkit.plan.answers import answer_of, case_at, notes_on
-from memkit.plan.batches import BatchSearch, fits
+from memkit.plan.batches import BatchSearch
 from memkit.plan.hardware import Hardware, every_card, is_every_card, list_hardware
 from memkit.plan.scales import Scale, scale_of
 from memkit.plan.searcher import Say, Search, Searcher
 from memkit.plan.subjects import Subject
 from memkit.records.case import PARALLELISMS, Case, with_input_size
+from memkit.records.caveats import CaveatKind
 from memkit.records.command import Command
 from memkit.records.measurement import Measurement
 from memkit.records.plan import LARGEST, Fit, Largest, Plan
@@ -217,13 +218,15 @@ class _Planner:
             # With room for a step more, it is not ended before it saves.
             Searcher(replace(self.schedule, steps=steps), self.say, 1).run([last], 1)
             result = last.batches.results[best]
-            caveats = tuple(caveat for caveat in result.caveats if caveat.kind != "few-steps")
+            caveats = tuple(
+                caveat for caveat in result.caveats if caveat.kind != CaveatKind.FEW_STEPS
+            )
             search.batches.results[best] = replace(result, caveats=caveats)
             search.extra_runs += last.runs
             if result.status not in ("ok", "oom"):
                 raise WorkloadError(f"the script failed, so it was not kept: {result.message}")
-            verdict.append(fits(result))
-        return fits(result)
+            verdict.append(result.has_fitted)
+        return result.has_fitted
 
     def _with_nearest_miss(self, plan: Plan) -> Plan:
         """Skips what has failed for another reason than memory. If all have, that is the error."""
@@ -249,7 +252,7 @@ class _Planner:
         for each in map(Hardware, every_card()):
             if need <= each.card.memory - each.card.context:
                 (self.say or _keep_quiet)(f"trying it on {each}")
-                if fits(run_quietly(workload, self.schedule, each.backend)):
+                if run_quietly(workload, self.schedule, each.backend).has_fitted:
                     return each.card.key
         return None
 

@@ -6,33 +6,17 @@ import math
 import operator
 from dataclasses import astuple, fields
 
-from memkit.records.measurement import (
-    ENGINE_FALLBACK,
-    OOM_CAUGHT,
-    Measurement,
-    PhasePeaks,
-    has_caveat,
-)
+from memkit.records.caveats import CaveatKind
+from memkit.records.measurement import Measurement, PhasePeaks
 
 LARGEST_BATCH = 2**24
 _LONGEST_LEAP = 64  # times the largest batch so far; rounding hides the slope of tiny ones
 
 
-def fits(result: Measurement) -> bool:
-    """It ran, and caught no OOM. There is room for what is only allowed for, too.
-
-    A run in which torch took an engine with a smaller workspace does fit.
-    """
-    if result.status != "ok" or has_caveat(result.caveats, OOM_CAUGHT):
-        return False
-    has_allowance = result.is_lower_bound or result.environment.nccl_allowance is not None
-    return not has_allowance or (result.headroom or 0) >= 0
-
-
 def _grew_freely(result: Measurement) -> bool:
     """Once memory has run out, peaks can fall as the batch grows, and so give no slope."""
-    ran_out = any(has_caveat(result.caveats, kind) for kind in (OOM_CAUGHT, ENGINE_FALLBACK))
-    return result.status == "ok" and not ran_out
+    is_whole = result.status == "ok" and result.objection is None
+    return is_whole and not result.has_caveat(CaveatKind.ENGINE_FALLBACK)
 
 
 class BatchSearch:
@@ -72,11 +56,11 @@ class BatchSearch:
     def best(self) -> int:
         """The largest batch that has fitted, below all that have not. 0 if there is none."""
         ceiling = self._ceiling
-        return max((b for b, r in self.results.items() if fits(r) and b < ceiling), default=0)
+        return max((b for b, r in self.results.items() if r.has_fitted and b < ceiling), default=0)
 
     @property
     def _ceiling(self) -> int:
-        return min([self.most + 1, *(b for b, r in self.results.items() if not fits(r))])
+        return min([self.most + 1, *(b for b, r in self.results.items() if not r.has_fitted)])
 
     def rules_out(self, batch: int) -> bool:
         return batch > self._ceiling

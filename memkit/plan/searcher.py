@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from memkit.backends.selection import Backend, on_null
 from memkit.common.sizes import format_bytes
 from memkit.plan.allowances import after_second_run, memory_for_second_run
-from memkit.plan.batches import BatchSearch, fits
+from memkit.plan.batches import BatchSearch
 from memkit.plan.hardware import Hardware
 from memkit.plan.scales import Scale
 from memkit.records.case import Case, describe_case
@@ -133,7 +133,7 @@ class Searcher:
 
 def _outcome(result: Measurement) -> str:
     if result.peak_allocated is not None:
-        verdict = "" if fits(result) else ", but with too little room left"
+        verdict = "" if result.has_fitted else f", but its verdict is {result.verdict}"
         return format_bytes(result.peak_allocated) + verdict
     if result.status == "oom":
         return "out of memory"

@@ -21,7 +21,7 @@ from memkit.compat.autograd import SavedTensorHooks, in_place_changes, innermost
 from memkit.compat.tensors import storage_identity
 from memkit.probes.callers import running_site
 from memkit.probes.storages import plain_tensors, storage_bytes
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 
 _HIDDEN = (
     "only this checkpointed region's inputs are counted; its activations are recomputed in "
@@ -62,7 +62,9 @@ class SavedTensorTracker:
     @property
     def caveats(self) -> tuple[Caveat, ...]:
         """One for each line that entered a checkpointed region, whose contents `bytes` omits."""
-        return tuple(Caveat("checkpoint", _HIDDEN, source) for source in self._regions)
+        return tuple(
+            Caveat(CaveatKind.CHECKPOINTED_REGION, _HIDDEN, source) for source in self._regions
+        )
 
     def __enter__(self) -> Self:
         # Autograd runs the innermost hooks only, so those already in force are called from ours.

@@ -9,7 +9,7 @@ import pytest
 
 from memkit.common.sizes import format_bytes, parse_bytes
 from memkit.gate.baseline import entry_of, read_contents, read_for_update
-from memkit.gate.comparison import FAILING, Judge, Verdict
+from memkit.gate.comparison import FAILING, Judge, Judgement
 from memkit.gate.policy import parse_policy
 from memkit.pytest_plugin.options import (
     KEEP_IMPROVEMENTS,
@@ -18,9 +18,9 @@ from memkit.pytest_plugin.options import (
     setting,
     writing_options,
 )
-from memkit.records.measurement import Measurement
+from memkit.records.measurement import Measurement, Verdict
 from memkit.report.comparison import verdict_text
-from memkit.report.measurement import peak_text, render_measurement
+from memkit.report.measurement import peak_text, render_measurement, verdict_line
 
 
 class Gate:
@@ -43,7 +43,7 @@ class Gate:
         end = words.index("--") if "--" in words else len(words)
         return shlex.join(["pytest", *words[:end], option, *words[end:]])
 
-    def verdict(self, name: str, result: Measurement) -> Verdict:
+    def verdict(self, name: str, result: Measurement) -> Judgement:
         return self.judge.judge(name, entry_of(result))
 
     def objection(self, name: str, result: Measurement) -> str | None:
@@ -69,6 +69,8 @@ def limit_objection(limit: int, result: Measurement) -> str | None:
     """A lower bound passes only with its allowance."""
     if result.peak_allocated is None:
         return f"{result.status}, with a VRAM limit of {format_bytes(limit)}: {result.message}"
+    if result.verdict is Verdict.DOES_NOT_FIT:
+        return f"{verdict_line(result)}; so it cannot be held to {format_bytes(limit)}"
     excess = result.peak_allocated + (result.workspace_allowance or 0) - limit
     if excess <= 0:
         return None

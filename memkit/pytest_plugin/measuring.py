@@ -16,7 +16,8 @@ from memkit.pytest_plugin.gating import Gate, limit_objection, vram_limit
 from memkit.pytest_plugin.matrices import case_of
 from memkit.pytest_plugin.options import backend_and_gpu
 from memkit.pytest_plugin.summary import ReportedResult
-from memkit.records.measurement import Measurement
+from memkit.records.measurement import Measurement, Verdict
+from memkit.report.measurement import verdict_line
 from memkit.run.progress import ProgressBar
 from memkit.run.runs import Run, Schedule, Workload
 
@@ -101,6 +102,8 @@ class Measurer:
         is_allowed_oom = allow_oom and result.status == "oom"
         if result.status not in ("ok", "unsupported") and not is_allowed_oom:
             return f"{result.status}: {result.message}"
+        if result.verdict is Verdict.DOES_NOT_FIT and not allow_oom:
+            return verdict_line(result)
         objections = []
         if self._gate:
             objections.append(self._gate.objection(item.nodeid, result))

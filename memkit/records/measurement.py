@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Literal
 
 from memkit.common.sizes import format_bytes
 from memkit.records.advice import Advice
 from memkit.records.attribution import AtOom, Attribution, Finding
 from memkit.records.case import Case
+from memkit.records.caveats import Caveat, CaveatKind, Effect
 from memkit.records.work import Work
 
 if TYPE_CHECKING:
@@ -18,13 +20,40 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SCHEMA = 1
-WORKSPACE = "workspace"  # the kind of caveat that makes a peak a lower bound
-SPILLED = "spilled"  # the kind that says that a loader left layers off the card
-OOM_CAUGHT = "oom-caught"  # the workload's own code went on after an OOM
-ENGINE_FALLBACK = "engine-fallback"  # torch took a cuDNN engine with a smaller workspace
 INFERENCE_PHASES = ("evaluation", "generation")
 
 Status = Literal["ok", "oom", "error", "timeout", "crashed", "unsupported"]
+
+
+class Verdict(StrEnum):
+    FITS = "fits"
+    FITS_SO_FAR = "fits-so-far"  # what ran does, but the job was ended early
+    UNCERTAIN = "uncertain"  # it ran, but something that memkit cannot know could change that
+    DOES_NOT_FIT = "does-not-fit"
+
+
+class Ending(StrEnum):
+    """What ended a command's run."""
+
+    ITSELF = "itself"
+    STEPS = "steps"  # those that were asked for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """How much of a command's job ran."""
+
+    steps: int
+    ended_by: Ending
+
+
+@dataclass(frozen=True)
+class TensorShape:
+    dtype: str
+    sizes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.sizes)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,18 +94,13 @@ class PhasePeaks:
     evaluation: int | None = None
     generation: int | None = None
 
-    def __post_init__(self) -> None:
-        # Programs take `vars()` of it, and files their keys, for the four phases of training.
-        for phase in INFERENCE_PHASES:
-            if getattr(self, phase) is None:
-                vars(self).pop(phase, None)  # the class's default remains
-
 
 @dataclass(frozen=True, kw_only=True)
 class Observed:
     """What a command's steps were."""
 
     inputs: tuple[str, ...] = ()  # of the model, the largest first, as in "int64[8, 512]"
+    largest_input: tuple[TensorShape, ...] = ()  # the tensors of the first of those
     shapes_varied: bool = False  # between steps
     autocast: str | None = None
     parallelism: tuple[str, ...] = ()
@@ -84,27 +108,6 @@ class Observed:
     backward_passes: int = 0  # the most in one step; above 1 with gradient accumulation
     evaluation: bool = False
     generation: bool = False
-
-
-@dataclass(frozen=True)
-class Caveat:
-    """One reason why a figure may differ from a GPU's. `source` is "file:line" where one exists.
-
-    It is the user's line, and `through` the line of a library that it led to.
-    """
-
-    kind: str
-    message: str
-    source: str | None = None
-    count: int = 1
-    through: str | None = None
-
-    @property
-    def place(self) -> str | None:
-        return f"{self.source} (in {self.through})" if self.through else self.source
-
-    def __str__(self) -> str:
-        return f"{self.place}: {self.message}" if self.source else self.message
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -115,6 +118,7 @@ class Measurement:
     status: Status
     message: str | None = None
     case: Case | None = None
+    coverage: Coverage | None = None
     environment: Environment
     peak_allocated: int | None = None
     peak_reserved: int | None = None
@@ -143,9 +147,42 @@ class Measurement:
     caveats: tuple[Caveat, ...] = ()
 
     @property
+    def verdict(self) -> Verdict | None:
+        """Nothing else decides whether a job fits. None without a card, or without a figure."""
+        if self.environment.gpu_memory is None or self.status not in ("ok", "oom"):
+            return None
+        effects = {caveat.kind.effect for caveat in self.caveats}
+        if self.status == "oom" or Effect.DOES_NOT_FIT in effects:
+            return Verdict.DOES_NOT_FIT
+        # What was counted has fitted, since the allocator gave it. Allowances were never asked for.
+        if Effect.UNCERTAIN in effects or (self.allowances and (self.headroom or 0) < 0):
+            return Verdict.UNCERTAIN
+        was_ended = self.coverage is not None and self.coverage.ended_by is not Ending.ITSELF
+        return Verdict.FITS_SO_FAR if was_ended or Effect.FITS_SO_FAR in effects else Verdict.FITS
+
+    @property
+    def has_fitted(self) -> bool:
+        """All that ran did, beyond doubt. A search or a trial can ask for no more."""
+        return self.verdict in (Verdict.FITS, Verdict.FITS_SO_FAR)
+
+    @property
+    def objection(self) -> Caveat | None:
+        """The caveat that says that it does not fit, or else one that casts doubt on that."""
+        against = (each for each in self.caveats if each.kind.effect <= Effect.UNCERTAIN)
+        return min(against, key=lambda caveat: caveat.kind.effect, default=None)
+
+    def has_caveat(self, *kinds: CaveatKind) -> bool:
+        return any(caveat.kind in kinds for caveat in self.caveats)
+
+    @property
+    def allowances(self) -> int:
+        """The most that is allowed for workspaces that were not counted, and for NCCL."""
+        return (self.workspace_allowance or 0) + max(self.environment.nccl_allowance or [0])
+
+    @property
     def is_lower_bound(self) -> bool:
         """True if a library's workspace is missing; `workspace_allowance` is then set."""
-        return has_caveat(self.caveats, WORKSPACE)
+        return self.has_caveat(CaveatKind.WORKSPACE)
 
     @property
     def headroom(self) -> int | None:
@@ -153,14 +190,14 @@ class Measurement:
         card = self.environment
         if self.peak_reserved is None or card.gpu_memory is None:
             return None
-        allowances = (card.context_allowance or 0) + (self.workspace_allowance or 0)
-        allowances += max(card.nccl_allowance or [0])
-        return card.gpu_memory - allowances - self.peak_reserved
+        return (
+            card.gpu_memory - (card.context_allowance or 0) - self.allowances - self.peak_reserved
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The record as JSON holds it."""
-        record: dict[str, Any] = json.loads(json.dumps(asdict(self)))
-        for phase in INFERENCE_PHASES:
+        record: dict[str, Any] = json.loads(json.dumps({"verdict": self.verdict, **asdict(self)}))
+        for phase in INFERENCE_PHASES:  # the format has these keys only for a run that had them
             if record["phase_peaks"] and record["phase_peaks"][phase] is None:
                 del record["phase_peaks"][phase]
         return record
@@ -183,10 +220,6 @@ class Measurement:
             outcome = f"ok, peak {mark}{format_bytes(self.peak_allocated)} allocated"
         caveats = f"; caveats: {len(self.caveats)}" if self.caveats else ""
         return f"<Measurement {outcome} ({self.environment.label}{caveats})>"
-
-
-def has_caveat(caveats: Iterable[Caveat], kind: str) -> bool:
-    return any(caveat.kind == kind for caveat in caveats)
 
 
 def headline(message: str | None) -> str:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+import re
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from memkit.common.errors import BadFileError
-from memkit.records.measurement import SCHEMA, Measurement
+from memkit.records.measurement import SCHEMA, Measurement, TensorShape
 
 Record = TypeVar("Record")
 SCRIPT_NAME = "memkit run"  # what a lone Measurement is called
@@ -91,6 +92,17 @@ def sizes_of(result: Measurement) -> dict[str, int | None]:
 
 
 def _measurement(data: Any, path: Path, where: str) -> Measurement:
-    result = convert(data, Measurement, SCHEMA, path, where)
+    result = _with_largest_input(convert(data, Measurement, SCHEMA, path, where))
     check_sizes(result.status, sizes_of(result), path, where)
     return result
+
+
+def _with_largest_input(result: Measurement) -> Measurement:
+    """A migration: files without `largest_input` have it as text only."""
+    if (seen := result.observed) is None or seen.largest_input or not seen.inputs:
+        return result
+    shapes = tuple(
+        TensorShape(dtype, tuple(map(int, re.findall(r"\d+", sizes))))
+        for dtype, sizes in re.findall(r"(\w+)\[(.*?)\]", seen.inputs[0])
+    )
+    return replace(result, observed=replace(seen, largest_input=shapes))

@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from typing import get_args
 
 from memkit.common.sizes import format_bytes
-from memkit.gate.comparison import FAILING, Change, Comparison, Ruling, Verdict
+from memkit.gate.comparison import FAILING, Change, Comparison, Judgement, Ruling
 from memkit.records.results_file import FLOPS
 from memkit.records.work import format_flops
 from memkit.report.terminal import listed, printable, render_table, wrap
@@ -48,7 +48,7 @@ def headline(comparison: Comparison) -> str:
     return f"{', '.join(counts)} (tolerance {comparison.policy})"
 
 
-def verdict_text(verdict: Verdict) -> str:
+def verdict_text(verdict: Judgement) -> str:
     """Why one test failed: old, new and difference, then what grew most."""
     lines = [verdict.reason] if verdict.reason else []
     lines += [
@@ -65,23 +65,23 @@ def verdict_text(verdict: Verdict) -> str:
     return wrap("\n".join(map(printable, lines)))
 
 
-def _notes(verdict: Verdict) -> list[str]:
+def _notes(verdict: Judgement) -> list[str]:
     """The versions of the packages whose lines grew come first."""
     blamed = [growth.versions for growth in verdict.growth if growth.versions]
     return list(dict.fromkeys(filter(None, [verdict.remark, *blamed, *verdict.versions])))
 
 
-def growth_rows(verdict: Verdict) -> list[tuple[str, str, str, str]]:
+def growth_rows(verdict: Judgement) -> list[tuple[str, str, str, str]]:
     rows = [(g.what, signed(g.bytes), g.name, g.code) for g in verdict.growth]
     leaks = verdict.leaks[:3]
     return rows + [("leak", signed(x.bytes), f"{x.place}, each step", x.code) for x in leaks]
 
 
-def ranked(comparison: Comparison) -> list[Verdict]:
+def ranked(comparison: Comparison) -> list[Judgement]:
     return sorted(comparison.verdicts, key=lambda verdict: _ORDER.index(verdict.ruling))
 
 
-def verdict_row(verdict: Verdict) -> list[str]:
+def verdict_row(verdict: Judgement) -> list[str]:
     if not verdict.changes:
         return [verdict.ruling, verdict.name, "-", "-", "-", "-"]
     first = verdict.changes[0]
@@ -152,7 +152,7 @@ def add_to_job_summary(comparison: Comparison) -> None:
             summary.write(f"\n{render_markdown(comparison)}")
 
 
-def _details(verdict: Verdict) -> list[str]:
+def _details(verdict: Judgement) -> list[str]:
     lines = [_code(verdict.reason)] if verdict.reason else []
     lines += [f"- {_grew(c, _code(c.figure))}" for c in verdict.changes if c.difference > c.allowed]
     if verdict.remark:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from memkit.common.sizes import MIB, format_bytes
 from memkit.records.attribution import Alive, Attribution, Finding, LargeTensors, Line, kind_name
 from memkit.records.case import Case, techniques_of
-from memkit.records.measurement import OOM_CAUGHT, SPILLED, Measurement, has_caveat, short_message
+from memkit.records.measurement import Measurement, Verdict, short_message
 from memkit.records.work import format_flops
 from memkit.report.notes import ADVICE_HEADER, advice_notes, advice_rows, grouped_caveats
 from memkit.report.terminal import ABSENT, render_fields, render_table, wrap
@@ -101,22 +101,29 @@ def _if_large(size: int | None) -> int | None:
     return size if size is not None and size >= MIB else None
 
 
-def verdict(result: Measurement) -> str:
-    card = f"{result.environment.gpu} ({_card(result)})"
+def verdict_line(result: Measurement) -> str:
+    card, peak = f"{result.environment.gpu} ({_card(result)})", peak_text(result)
     if result.status == "oom":
         need = result.needed_allocated
         where = f" on {card}" if result.environment.gpu else ""
         return f"out of memory{where}" + (f": it needs {format_bytes(need)}" if need else "")
     if result.status != "ok":
         return f"no figure: the run ended as {result.status}"
-    if spill := next((c for c in result.caveats if c.kind == SPILLED), None):
-        return f"it does not fit on {card}: {spill.message}"
-    if result.headroom is None:
-        return f"the peak is {peak_text(result)}"
-    if has_caveat(result.caveats, OOM_CAUGHT):
-        return f"it ran out of memory on {card}, and went on; the peak is {peak_text(result)}"
-    fits = "fits" if result.headroom >= 0 else "may not fit"
-    return f"it {fits} on {card}, with a peak of {peak_text(result)}"
+    why = (
+        result.objection or f"there is no room for {format_bytes(result.allowances)} of allowances"
+    )
+    return {
+        None: f"the peak is {peak}",
+        Verdict.FITS: f"it fits on {card}, with a peak of {peak}",
+        Verdict.FITS_SO_FAR: f"it fits so far on {card}, with a peak of {peak} in {_steps(result)}",
+        Verdict.UNCERTAIN: f"it may not fit on {card}: {why}; the peak is {peak}",
+        Verdict.DOES_NOT_FIT: f"it does not fit on {card}: {why}",
+    }[result.verdict]
+
+
+def _steps(result: Measurement) -> str:
+    steps = result.environment.warmup + result.environment.steps
+    return "1 step" if steps == 1 else f"{steps} steps"
 
 
 def _observed_text(result: Measurement) -> str:
@@ -186,16 +193,17 @@ def finding_text(finding: Finding) -> str:
 
 def render_measurement(result: Measurement, title: str = "memkit", verbose: bool = False) -> str:
     environment = result.environment
-    steps = environment.warmup + environment.steps
-    counted = "1 step" if steps == 1 else f"{steps} steps"
-    method = ("measured on", f"{environment.label}, torch {environment.torch}, {counted}")
+    method = ("measured on", f"{environment.label}, torch {environment.torch}, {_steps(result)}")
     parts = [
-        wrap(f"{title}: {verdict(result)}") + "\n" + render_fields([*figure_rows(result), method])
+        wrap(f"{title}: {verdict_line(result)}")
+        + "\n"
+        + render_fields([*figure_rows(result), method])
     ]
     if result.findings:
         parts.append(wrap("\n".join(f"finding: {finding_text(f)}" for f in result.findings)))
     parts += [render_table(*table) for table in attribution_tables(result, verbose)]
-    shown = [c for c in result.caveats if c.kind != SPILLED or result.status != "ok"]
+    in_first_line = result.objection if result.verdict and result.status == "ok" else None
+    shown = [caveat for caveat in result.caveats if caveat is not in_first_line]
     if caveats := [*map(str, shown)] if verbose else grouped_caveats(shown):
         parts.append(wrap("\n".join(f"caveat: {caveat}" for caveat in caveats)))
     if result.advice is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from memkit.common.sizes import format_bytes
 from memkit.records.advice import Advice, Trial
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat
 
 ADVICE_HEADER = ("change", "saves", "reserved", "numbers", "how")
 _NUMBERS = {
@@ -15,10 +15,6 @@ _NUMBERS = {
     "rounding": "Training's numbers change by rounding only",
     "changed": "Training's numbers change",
 }
-# These say what memkit did, and cannot change a figure.
-_NOTICES = ("unread-weights", "checkpoint", "held-back")
-# These can, but seldom do.
-_MINOR = ("guessed-value", "event-timing", "distributed")
 
 
 def advice_rows(advice: Advice) -> list[list[str]]:
@@ -60,14 +56,8 @@ def grouped_caveats(caveats: Iterable[Caveat]) -> list[str]:
     groups: dict[tuple[str, str], list[Caveat]] = defaultdict(list)
     for caveat in caveats:
         groups[caveat.kind, caveat.message].append(caveat)
-    ranked = sorted(groups.values(), key=lambda group: _rank(group[0]))
+    ranked = sorted(groups.values(), key=lambda group: group[0].kind.effect)
     return [_sentence(group) for group in ranked]
-
-
-def _rank(caveat: Caveat) -> int:
-    if caveat.kind in _NOTICES:
-        return 2
-    return 1 if caveat.kind in _MINOR and "assertion" not in caveat.message else 0
 
 
 def _sentence(group: list[Caveat]) -> str:

@@ -14,7 +14,7 @@ import jinja2
 from memkit._version import __version__
 from memkit.backends.capabilities import capabilities_of
 from memkit.common.sizes import format_bytes
-from memkit.gate.comparison import FAILING, Comparison, Verdict
+from memkit.gate.comparison import FAILING, Comparison, Judgement
 from memkit.records.attribution import Attribution, kind_name
 from memkit.records.case import Case
 from memkit.records.measurement import Measurement
@@ -87,8 +87,8 @@ def render_page(
 
 
 def _rows(
-    results: Mapping[str, Measurement], verdicts: Mapping[str, Verdict]
-) -> list[tuple[str, Measurement | None, Verdict | None]]:
+    results: Mapping[str, Measurement], verdicts: Mapping[str, Judgement]
+) -> list[tuple[str, Measurement | None, Judgement | None]]:
     """Regressions come first, the worst at the top. An entry that went unchecked has no result."""
 
     def urgency(name: str) -> tuple[int, float]:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from memkit.backends.selection import on_null, select_backend
 from memkit.catalog.gpus import LARGEST_MEMORY, gpu_profiles
 from memkit.common.errors import BackendUnavailableError
-from memkit.records.measurement import Caveat, short_message
+from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.measurement import short_message
 from memkit.worker.protocol import Job, RerunReason, Result, Script
 
 _STEPS_TO_SETTLE = 3
@@ -105,5 +106,5 @@ def after_rerun(earlier: Result, rerun: Job, later: Result) -> Result:
 
 
 def with_unknown_need(result: Result, reason: str) -> Result:
-    note = Caveat("no-need", f"how much it needs is not known: {reason}")
+    note = Caveat(CaveatKind.NO_NEED, f"how much it needs is not known: {reason}")
     return replace(result, caveats=(*result.caveats, note))

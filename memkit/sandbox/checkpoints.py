@@ -21,7 +21,7 @@ from memkit.backends.null.caveats import CaveatLog
 from memkit.common.sizes import MIB
 from memkit.compat.patches import Patch
 from memkit.probes.storages import tensors_in
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.sandbox.contents import is_checkpoint, is_named_as_checkpoint
 from memkit.sandbox.function_guard import guard_earlier_checkpoints
 
@@ -64,7 +64,7 @@ class CheckpointGuard:
             return []
         first = os.path.relpath(next(iter(self._moved)))
         message = f"values are meaningless here, so checkpoints were not written, such as {first}"
-        return [Caveat("checkpoint", message, count=len(self._moved))]
+        return [Caveat(CaveatKind.CHECKPOINT, message, count=len(self._moved))]
 
     def _torch_save(self, save: Call, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         meaningless, too_large = self._inspect(obj)

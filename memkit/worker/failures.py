@@ -11,7 +11,8 @@ from memkit.backends.devices import Device
 from memkit.common.errors import BadFileError, UnsupportedError
 from memkit.probes.callers import recorded_sites
 from memkit.records.attribution import AtOom
-from memkit.records.measurement import Caveat, Status
+from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.measurement import Status
 
 _NO_NVCC = r"CUDA_HOME|nvcc|Error building extension"
 # What the error and its traceback must all match, and what to do then. The first that fits counts.
@@ -46,7 +47,7 @@ def extension_advice(error: BaseException) -> list[Caveat]:
     text = "".join(traceback.format_exception(error))
     for patterns, advice in _MISSING_EXTENSIONS:
         if all(re.search(pattern, text) for pattern in patterns):
-            return [Caveat("extension", advice)]
+            return [Caveat(CaveatKind.EXTENSION, advice)]
     return []
 
 

@@ -20,8 +20,9 @@ from memkit.common.sizes import format_bytes
 from memkit.common.writing import says_disk_is_full
 from memkit.records.advice import Advice, Application, Change
 from memkit.records.attribution import AtOom, Attribution, Finding
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.command import Command
-from memkit.records.measurement import Caveat, Observed, PhasePeaks, Status
+from memkit.records.measurement import Observed, PhasePeaks, Status
 from memkit.records.work import StepTrace
 
 WORKER_VARIABLE = "MEMKIT_WORKER"  # set in every measured process
@@ -184,4 +185,4 @@ def timeout_advice(job: Job) -> str:
 
 
 def partial_peak(size: int) -> Caveat:
-    return Caveat("partial", f"until then the peak was {format_bytes(size)}")
+    return Caveat(CaveatKind.PARTIAL, f"until then the peak was {format_bytes(size)}")

@@ -16,7 +16,7 @@ from memkit.probes.attribution.recorder import AttributionRecorder
 from memkit.probes.callers import USER, authorship, running_sites
 from memkit.probes.phases import PhaseProbe
 from memkit.records.attribution import AtOom
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.worker.protocol import Job, MemoryFigures
 
 _COLLECTED_SHARE = 0.02  # of the peak
@@ -70,7 +70,7 @@ class Recording:
                 "depend on when it runs. memkit's own objects make it run sooner: alone, the "
                 "program can peak higher"
             )
-            caveats.append(Caveat("collector", message))
+            caveats.append(Caveat(CaveatKind.COLLECTOR, message))
         return tuple(caveats)
 
     def end_step(self, steady: bool, whole: bool = True) -> None:

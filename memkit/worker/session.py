@@ -21,7 +21,8 @@ from memkit.distributed import ranks
 from memkit.probes.rss import RssSampler
 from memkit.probes.work.counter import WorkCounter
 from memkit.records.attribution import AtOom
-from memkit.records.measurement import Caveat, Observed
+from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.measurement import Observed
 from memkit.worker import stalls
 from memkit.worker.changes import Changes
 from memkit.worker.failures import describe_failure, extension_advice, where_it_was_raised
@@ -42,7 +43,7 @@ from memkit.worker.recording import Recording
 # Linux's high-water mark is exact, so there a sampling thread would only disturb the steps.
 _RSS_INTERVAL = 3600.0 if sys.platform == "linux" else 0.005
 _COLD_COMPILE = Caveat(
-    "cold-compile",
+    CaveatKind.COLD_COMPILE,
     "torch.compile compiled or autotuned during this run, which takes memory that a run with a "
     "warm cache does not; steady_peak_allocated is not affected",
 )

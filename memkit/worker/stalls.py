@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from memkit.backends.devices import Device
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat
 
 # How long a script may go on reading one stand-in, with no pause and no step.
 LONGEST_STALL = 300

@@ -15,7 +15,8 @@ from memkit.compat.autograd import nested_optimizer_steps
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.patches import Patch
 from memkit.probes.observer import Observer
-from memkit.records.measurement import Caveat, Observed
+from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.measurement import Observed
 from memkit.worker.protocol import NEVER_USED, Script
 from memkit.worker.session import Session
 
@@ -176,17 +177,17 @@ class StepHooks:
             message = (
                 "only one step ran; the second, with the optimizer's state, often peaks higher"
             )
-            caveats.append(Caveat("one-step", message))
+            caveats.append(Caveat(CaveatKind.ONE_STEP, message))
         if steps < (self._script.steps or 0):
-            caveats.append(Caveat("few-steps", f"the script ended after {steps} steps"))
+            caveats.append(Caveat(CaveatKind.FEW_STEPS, f"the script ended after {steps} steps"))
         if observed.shapes_varied:
             message = "input shapes varied between steps, so a batch that was not seen can peak "
             advice = "higher; measure the longest batch, or more steps"
-            caveats.append(Caveat("varied-shapes", message + advice))
+            caveats.append(Caveat(CaveatKind.VARIED_SHAPES, message + advice))
         if was_stopped and not observed.evaluation:
             message = (
                 f"the run was ended after {steps} steps, before any evaluation; if the script "
                 "evaluates, that can peak higher, so have it do so within those steps"
             )
-            caveats.append(Caveat("no-evaluation", message))
+            caveats.append(Caveat(CaveatKind.NO_EVALUATION, message))
         return caveats

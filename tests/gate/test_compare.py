@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from memkit.cli import main
 from memkit.common import reading
 from memkit.gate.baseline import entries_of, read_baseline, read_entries, update_baseline
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat
 from memkit.records.work import Work
 from tests.samples import GIB, MIB, attributed, result, write_results
 

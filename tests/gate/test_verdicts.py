@@ -18,7 +18,8 @@ from memkit.gate.baseline import (
 from memkit.gate.comparison import compare
 from memkit.gate.policy import parse_policy
 from memkit.records.attribution import AtOom, Line
-from memkit.records.measurement import Caveat, Observed, PhasePeaks
+from memkit.records.caveats import Caveat
+from memkit.records.measurement import Observed, PhasePeaks
 from memkit.report.comparison import verdict_text
 from memkit.run import packages
 from memkit.run.packages import with_package_versions

@@ -11,7 +11,7 @@ from memkit import Case
 from memkit.catalog.gpus import find_gpu
 from memkit.cli import main
 from memkit.models import Transformer
-from memkit.plan.batches import BatchSearch, fits
+from memkit.plan.batches import BatchSearch
 from memkit.plan.candidates import candidates
 from memkit.plan.facts import ModelFacts
 from memkit.plan.snippets import code_for
@@ -154,8 +154,8 @@ def test_a_smaller_engine_fits_but_an_oom_that_the_workload_caught_does_not(null
 
 def test_several_ranks_fit_only_with_room_for_nccl():
     ranks = replace(ENVIRONMENT, world_size=2, nccl_allowance=(GIB, 3 * GIB))
-    assert fits(result(peak_reserved=ROOM - 3 * GIB, environment=ranks))
-    assert not fits(result(peak_reserved=ROOM - 2 * GIB, environment=ranks))
+    assert result(peak_reserved=ROOM - 3 * GIB, environment=ranks).has_fitted
+    assert not result(peak_reserved=ROOM - 2 * GIB, environment=ranks).has_fitted
 
 
 def test_if_nothing_fits_it_gives_the_nearest_miss_and_a_card_that_would_do(null, capsys):

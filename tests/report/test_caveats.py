@@ -1,4 +1,4 @@
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat
 from memkit.report.notes import grouped_caveats
 
 

@@ -1,5 +1,5 @@
 from memkit import Case
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat
 from memkit.report.summary import render_matrix, render_summary
 from tests.samples import GIB, result, traded
 

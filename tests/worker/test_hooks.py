@@ -2,7 +2,7 @@
 
 import pytest
 
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat
 from memkit.worker import stalls
 
 pytestmark = pytest.mark.usefixtures("null")

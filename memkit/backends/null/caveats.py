@@ -15,10 +15,9 @@ from memkit.backends.null.runtime import Note
 from memkit.backends.null.workspaces import TimedEngines, describe_workspace
 from memkit.probes.attribution.origins import forward_origin
 from memkit.probes.callers import USER, authorship, running_site, running_sites
-from memkit.records.measurement import WORKSPACE, Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 
-UNKNOWN_CALL, MADE_UP_VALUE, MADE_UP_SHAPE = "unknown-call", "guessed-value", "guessed-shape"
-CaveatKey = tuple[str, str, str | None, str | None]  # kind, message, source and through
+CaveatKey = tuple[CaveatKind, str, str | None, str | None]  # kind, message, source and through
 
 # What these copy to the host goes into a file or an optimizer's update, and decides no size.
 _STORING = (
@@ -57,30 +56,33 @@ class CaveatLog:
         site = running_site()
         if site and re.search(r"\bassert", linecache.getline(site.file, site.number)):
             message = "this assertion was decided by a made-up value, so it has checked nothing"
-        else:
-            message = (
-                "read a value that only a GPU can compute, and got a stand-in; this matters only "
-                "if what is allocated depends on it"
-            )
-        self.add(MADE_UP_VALUE, message)
+            return self.add(CaveatKind.UNCHECKED_ASSERTION, message)
+        message = (
+            "read a value that only a GPU can compute, and got a made-up one; this matters only "
+            "if what is allocated depends on it"
+        )
+        self.add(CaveatKind.MADE_UP_VALUE, message)
 
     def add_made_up_shape(self) -> None:
-        self.add(MADE_UP_SHAPE, "a tensor's size depends on values that only a GPU can compute")
+        self.add(
+            CaveatKind.MADE_UP_SHAPE,
+            "a tensor's size depends on values that only a GPU can compute",
+        )
 
     def add_note(self, note: Note, call: str, counted: int, possible: int) -> None:
         if note is Note.WORKSPACE:
             self.workspace_calls += 1
             self.allow_workspace(possible - counted)
-            self.add(WORKSPACE, describe_workspace(call))
+            self.add(CaveatKind.WORKSPACE, describe_workspace(call))
         elif note is Note.TIMED_ENGINE:
             self.timed_engines.add(counted, possible)
         elif note is Note.MADE_UP_SHAPE:
             self.add_made_up_shape()
         elif note is Note.NATIVE_READ:
             message = "native code read a device value that is not known; a size may depend on it"
-            self.add(MADE_UP_VALUE, message)
+            self.add(CaveatKind.MADE_UP_VALUE, message)
         else:
-            self.add(UNKNOWN_CALL, f"the null device does not implement {call}")
+            self.add(CaveatKind.UNKNOWN_CALL, f"the null device does not implement {call}")
 
     def allow_workspace(self, operand_bytes: int) -> None:
         """A workspace mostly holds one call's operands, in another layout or precision."""
@@ -96,8 +98,12 @@ class CaveatLog:
             if source or message not in placed
         ]
 
-    def add(self, kind: str, message: str) -> None:
-        if kind in (MADE_UP_VALUE, MADE_UP_SHAPE):
+    def add(self, kind: CaveatKind, message: str) -> None:
+        if kind in (
+            CaveatKind.MADE_UP_VALUE,
+            CaveatKind.MADE_UP_SHAPE,
+            CaveatKind.UNCHECKED_ASSERTION,
+        ):
             self.made_up_reads += 1
             self.on_made_up_value()
         site, innermost = running_sites()

@@ -21,12 +21,12 @@ from memkit.common.sizes import MIB
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.patches import Patch
 from memkit.distributed.launchers import adapt_launchers
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.sandbox.record import Moment
 
 _MOST_CHECKSUMMED = 256 * MIB
 _UNREAD = Caveat(
-    "unread-weights",
+    CaveatKind.UNREAD_WEIGHTS,
     "large weights were not downloaded or read, since no size depends on their values; "
     "--real-weights reads them",
 )
@@ -85,7 +85,7 @@ class CommandSupport:
 
     def _check_module(self, module: nn.Module, args: tuple[Tensor, ...]) -> None:
         if self._host is not None and self._host.computes_with_zeros(module, args):
-            self._log.add("zeros-on-host", _ZEROS_ON_THE_HOST)
+            self._log.add(CaveatKind.ZEROS_ON_HOST, _ZEROS_ON_THE_HOST)
 
     def _count_mapped_weights(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Weights that stay on the host may be views of their file, past torch's allocator."""
@@ -107,7 +107,9 @@ class CommandSupport:
         import huggingface_hub
 
         name = kwargs.get("repo_id") or args[0]
-        self._log.add("checkpoint", f"values are made up here, so nothing was uploaded to {name}")
+        self._log.add(
+            CaveatKind.CHECKPOINT, f"values are made up here, so nothing was uploaded to {name}"
+        )
         commit = huggingface_hub.CommitInfo(f"{api.endpoint}/{name}/commit/0", "", "", "0")
         if not kwargs.get("run_as_future"):
             return commit

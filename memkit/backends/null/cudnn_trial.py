@@ -20,7 +20,7 @@ from memkit.backends.null.card import card_variables
 from memkit.backends.null.runtime import FOLDER_VARIABLE
 from memkit.catalog.gpus import GpuProfile
 from memkit.common.sizes import GIB
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 
 _PASSED = "passed"
 _TIMEOUT = 120
@@ -63,7 +63,7 @@ class CudnnTrial:
         if self._failure is None:
             return []
         message = f"this cuDNN cannot size workspaces for this card without a GPU: {self._failure}"
-        return [Caveat("cudnn-trial", message)]
+        return [Caveat(CaveatKind.CUDNN_TRIAL, message)]
 
     def _try_once(self, file: Path) -> str:
         if not os.access(self._folder, os.W_OK):

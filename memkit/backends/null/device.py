@@ -12,7 +12,7 @@ import torch
 
 from memkit.backends.devices import CudaDevice
 from memkit.backends.null.card import play_card
-from memkit.backends.null.caveats import MADE_UP_VALUE, UNKNOWN_CALL, CaveatKey, CaveatLog
+from memkit.backends.null.caveats import CaveatKey, CaveatLog
 from memkit.backends.null.commands import CommandSupport
 from memkit.backends.null.cudnn_trial import CudnnTrial
 from memkit.backends.null.host_optimizers import skip_arithmetic_of_host_optimizers
@@ -26,12 +26,12 @@ from memkit.catalog.gpus import GpuProfile
 from memkit.common.errors import UnsupportedError
 from memkit.compat.cuda import when_cuda_starts
 from memkit.distributed.objects import Mailbox
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.command import Command
-from memkit.records.measurement import Caveat
 from memkit.sandbox.checkpoints import CheckpointGuard
 
 _EVENT_TIMING = Caveat(
-    "event-timing",
+    CaveatKind.EVENT_TIMING,
     "memory waited on events, which finish at once here; on a GPU reserved and pinned memory can "
     "be higher, while allocated memory is the same",
 )
@@ -136,7 +136,9 @@ class NullDevice(CudaDevice):
         return self._runtime.counter("largest_workspace") or None
 
     def most_read_value(self) -> Caveat | None:
-        reads = [caveat for caveat in self._log.caveats() if caveat.kind == MADE_UP_VALUE]
+        reads = [
+            caveat for caveat in self._log.caveats() if caveat.kind == CaveatKind.MADE_UP_VALUE
+        ]
         return max(reads, key=lambda caveat: caveat.count, default=None)
 
     def peak_managed(self) -> int:
@@ -163,7 +165,10 @@ class NullDevice(CudaDevice):
             )
 
     def unsupported_call(self) -> str | None:
-        return next((str(c) for c in reversed(self._log.caveats()) if c.kind == UNKNOWN_CALL), None)
+        return next(
+            (str(c) for c in reversed(self._log.caveats()) if c.kind == CaveatKind.UNKNOWN_CALL),
+            None,
+        )
 
 
 def _take_the_cards() -> None:

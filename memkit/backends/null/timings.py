@@ -8,16 +8,15 @@ from typing import Any
 
 from memkit.compat.compiler import generated_sources
 from memkit.compat.patches import Patch
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 
-_KIND = "timing"
 _PADDED = Caveat(
-    _KIND,
+    CaveatKind.TIMING,
     "torch.compile pads a matrix product of odd sizes if that times faster, as it usually does; "
     "the padded copies are counted. Sizes that are multiples of 8 need none",
 )
 _AUTOTUNED = Caveat(
-    _KIND,
+    CaveatKind.TIMING,
     "max-autotune picks each matrix product's kernel by timing; torch's own was taken, and a "
     "Triton kernel that is fused with its neighbours may need less",
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from memkit.common.sizes import format_bytes
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 
 # By the name of the call; the first match decides. The sizes are worked out in csrc/.
 _REASONS = (
@@ -59,4 +59,4 @@ class TimedEngines:
             "and then cuDNN's first choice; over all candidates, the peak of a later step ranges "
             f"from {format_bytes(self._most_below)} less to {format_bytes(self._most_above)} more"
         )
-        return [Caveat("cudnn-benchmark", message)]
+        return [Caveat(CaveatKind.CUDNN_BENCHMARK, message)]

@@ -42,7 +42,8 @@ from memkit.probes.findings.evidence import Evidence
 from memkit.probes.findings.rules import find_causes
 from memkit.probes.ledger import Ledger
 from memkit.records.attribution import Alive, Attribution, Finding
-from memkit.records.measurement import INFERENCE_PHASES, Caveat, PhasePeaks
+from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.measurement import INFERENCE_PHASES, PhasePeaks
 
 # Python's copy of the history takes about 600 bytes an entry.
 _MOST_ENTRIES = 750_000
@@ -351,7 +352,9 @@ class AttributionRecorder:
         set_history(*args)
 
     def _give_up(self, reason: str) -> None:
-        self.caveat = Caveat("no-attribution", f"the peak is right but not attributed: {reason}")
+        self.caveat = Caveat(
+            CaveatKind.NO_ATTRIBUTION, f"the peak is right but not attributed: {reason}"
+        )
         self._stop()
 
     def _stop(self) -> None:

@@ -15,10 +15,9 @@ from memkit.compat.profiler import operators_observed
 from memkit.probes.work.calls import read_log
 from memkit.probes.work.operations import Reader
 from memkit.probes.work.triton import log_triton_kernels
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.work import Kind, StepTrace
 
-_OPAQUE = "opaque-work"
 _MOST_NAMES = 3
 
 
@@ -60,7 +59,7 @@ class WorkCounter:
             message = (
                 "the step replays a CUDA graph, so its work is not counted nor its time estimated"
             )
-            return None, (Caveat(_OPAQUE, message),)
+            return None, (Caveat(CaveatKind.OPAQUE_WORK, message),)
         calls, order = read_log(self._text)
         reader = Reader(calls, self._device_type, self._world_size, self._tf32)
         trace = reader.trace(order)
@@ -89,7 +88,7 @@ def _kinds_in_tf32() -> dict[Kind, bool]:
 def _opaque_caveat(names: list[str]) -> Caveat:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return Caveat(
-        _OPAQUE,
+        CaveatKind.OPAQUE_WORK,
         f"only the bytes, and no FLOPs, are counted for {', '.join(names[:_MOST_NAMES])}{more}; "
         "this affects no figure of memory",
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from memkit.common.processes import describe_exit
-from memkit.records.measurement import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.run.launch.command import Ended, Ending
 from memkit.run.results import missing_result
 from memkit.sandbox.settling import HeldBack
@@ -113,7 +113,7 @@ def _of_one_rank(results: list[Result]) -> Result:
         f"{len(results)} processes used the device, and these are the figures of the highest; if "
         "they run at once on one card, their peaks add up"
     )
-    return replace(worst, caveats=(Caveat("several-processes", message), *worst.caveats))
+    return replace(worst, caveats=(Caveat(CaveatKind.SEVERAL_PROCESSES, message), *worst.caveats))
 
 
 def _with_every_chosen_rank(job: Job, results: list[Result]) -> list[Result]:
@@ -137,13 +137,19 @@ def held_back_caveats(held: HeldBack, directory: str) -> list[Caveat]:
 
     fix = "--allow-writes DIR makes changes beneath DIR real"
     messages = (
-        ("checkpoint", held.weights, "values are made up here, so new weights were held back"),
-        ("held-back", held.changes, "changes to earlier files were held back"),
-        ("held-back", held.refused, "changes to earlier files were refused"),
+        (
+            CaveatKind.CHECKPOINT,
+            held.weights,
+            "values are made up here, so new weights were held back",
+        ),
+        (CaveatKind.HELD_BACK, held.changes, "changes to earlier files were held back"),
+        (CaveatKind.HELD_BACK, held.refused, "changes to earlier files were refused"),
     )
     caveats = [
         Caveat(kind, f"{message}: {listed(paths)}; {fix}", count=len(paths))
         for kind, paths, message in messages
         if paths
     ]
-    return caveats + [Caveat("held-back", f"could not write {each}") for each in held.failures]
+    return caveats + [
+        Caveat(CaveatKind.HELD_BACK, f"could not write {each}") for each in held.failures
+    ]

@@ -1,0 +1,129 @@
+"""Why a figure may differ from a GPU's, and what each reason does to the verdict and the gate.
+
+docs/caveats.md is made from CaveatKind: a member's text says what happened, and then what to do.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum, auto
+from typing import Self
+
+
+class Effect(IntEnum):
+    """The weightiest first. The first three decide `Measurement.verdict`."""
+
+    DOES_NOT_FIT = auto()
+    UNCERTAIN = auto()
+    FITS_SO_FAR = auto()
+    MAY_CHANGE_A_FIGURE = auto()
+    SELDOM_MATTERS = auto()
+    NONE = auto()
+
+
+class CaveatKind(StrEnum):
+    effect: Effect
+    left_out: str  # if a part of the job was; the gate refuses runs of which only one had that
+
+    def __new__(
+        cls, name: str, effect: Effect = Effect.MAY_CHANGE_A_FIGURE, left_out: str = ""
+    ) -> Self:
+        kind = str.__new__(cls, name)
+        kind._value_, kind.effect, kind.left_out = name, effect, left_out
+        return kind
+
+    OOM_CAUGHT = "oom-caught", Effect.UNCERTAIN, "a caught out-of-memory error"
+    """The card ran out of memory, and your code went on. Check what it left out after that."""
+    SPILLED = "spilled", Effect.DOES_NOT_FIT, "layers left off the card"
+    """A loader with `device_map="auto"` put layers on the CPU or the disk. Take a larger card."""
+    OTHER_GPU = "other-gpu", Effect.MAY_CHANGE_A_FIGURE, "memory on another GPU"
+    """One process used several cards, and the figures are one card's. The message has the rest."""
+    NO_EVALUATION = "no-evaluation", Effect.FITS_SO_FAR
+    """The run was ended before any evaluation. Have the script evaluate within those steps."""
+    VARIED_SHAPES = "varied-shapes"
+    """Inputs changed shape between steps. Measure the longest batch, or more steps."""
+    ONE_STEP = "one-step"
+    """Only one step ran, so the optimizer's state was not there for a forward. Run three."""
+    FEW_STEPS = "few-steps"
+    """The script ended before it had made the steps that were asked for. Give it more data."""
+    PARTIAL = "partial"
+    """The script failed, and this is its peak until then. Mend the error, and measure again."""
+    NO_NEED = "no-need"
+    """After an OOM, the run without a limit failed too. The message has its error: mend that."""
+    SEVERAL_PROCESSES = "several-processes"
+    """The figures are those of the highest process. Add them up if they share a card at once."""
+    WORKSPACE = "workspace"
+    """A library's workspace is not known, so the peak is a lower bound. Add the allowance."""
+    ENGINE_FALLBACK = "engine-fallback"
+    """cuDNN's workspace did not fit, so torch took a leaner engine. A larger card takes more."""
+    CUDNN_BENCHMARK = "cudnn-benchmark"
+    """With `cudnn.benchmark`, timing picks the engine. Leave room for the message's range."""
+    CUDNN_TRIAL = "cudnn-trial"
+    """This cuDNN cannot size workspaces for this card without a GPU. Try another release."""
+    MADE_UP_SHAPE = "guessed-shape"
+    """A tensor's size depends on made-up values. Measure with the largest size that can occur."""
+    UNCHECKED_ASSERTION = "unchecked-assertion"
+    """A made-up value decided an `assert`. Run it on a GPU or the CPU to have it checked."""
+    ZEROS_ON_HOST = "zeros-on-host"
+    """A module ran on the CPU with weights that were left out. Pass `--real-weights`."""
+    UNKNOWN_CALL = "unknown-call"
+    """The null device lacks a CUDA call. If the run failed for it, measure on a GPU."""
+    TIMING = "timing"
+    """torch.compile chooses by timing kernels, and the likely outcome was taken. Leave room."""
+    COLD_COMPILE = "cold-compile"
+    """torch.compile compiled during the run, which raises its first step. Run it again."""
+    CUDA_GRAPH = "cuda-graph"
+    """A CUDA graph's memory is allocated only while it is recorded. Go by reserved memory."""
+    COLLECTOR = "collector"
+    """The peak depends on when Python's garbage collector runs. Break the reference cycle."""
+    PIPELINE = "pipeline"
+    """This rank is a pipeline's stage, and others may peak higher. Pass `--ranks all`."""
+    ABSENT_RANK = "absent-rank"
+    """A rank that would have sent objects did not run. Add it to `--ranks`."""
+    EXTENSION = "extension"
+    """The script failed for want of a compiled extension. The message names a substitute."""
+    SET_ASIDE = "set-aside"
+    """The run had the allowances taken off the card, to show that it fits. Nothing needs doing."""
+    CPU = "cpu"
+    """These are the CPU's figures, and CUDA's kernels keep other tensors. Name a card."""
+    CHECKPOINTED_REGION = "checkpointed-region"
+    """`SavedTensorTracker` sees only the region's inputs. Use `measure` for backward's peak."""
+    MADE_UP_VALUE = "guessed-value", Effect.SELDOM_MATTERS
+    """A made-up value was read. That is harmless for logging; check the line if it is a branch."""
+    EVENT_TIMING = "event-timing", Effect.SELDOM_MATTERS
+    """Memory waited on events, which end at once here. Allow for more reserved memory."""
+    DISTRIBUTED = "distributed", Effect.SELDOM_MATTERS
+    """One rank ran, on a fake process group. Go by the headroom, which allows for NCCL."""
+    MISSED_PATCH = "missed-patch", Effect.NONE
+    """A library lacks a function that memkit patches. Install a release that memkit has tested."""
+    OPAQUE_WORK = "opaque-work", Effect.NONE
+    """Some FLOPs were not counted. Memory is not affected; take the step's time as too low."""
+    NO_ATTRIBUTION = "no-attribution", Effect.NONE
+    """The peak is right, but has no breakdown. Remove the cause that the message names."""
+    UNREAD_WEIGHTS = "unread-weights", Effect.NONE
+    """Large weights were not downloaded or read. Pass `--real-weights` if you need them."""
+    CHECKPOINT = "checkpoint", Effect.NONE
+    """Made-up weights were not saved or uploaded. Nothing needs doing."""
+    HELD_BACK = "held-back", Effect.NONE
+    """Changes to your files were held back. `--allow-writes DIR` makes those beneath DIR real."""
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """One reason why a figure may differ from a GPU's. `source` is "file:line" where one exists.
+
+    It is the user's line, and `through` the line of a library that it led to.
+    """
+
+    kind: CaveatKind
+    message: str
+    source: str | None = None
+    count: int = 1
+    through: str | None = None
+
+    @property
+    def place(self) -> str | None:
+        return f"{self.source} (in {self.through})" if self.through else self.source
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}" if self.source else self.message
