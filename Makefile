@@ -11,7 +11,7 @@ REV ?= main
 QUICK := (test_optimizer and bf16 and (adamw-fused or sgd)) or gpt-tiny or (test_saved and GELU)
 
 .PHONY: bench bench-against test test-fast gate lint overheads accuracy trainers kills operators plans
-.PHONY: step-times test-long
+.PHONY: step-times
 
 bench: $(VENV)/.installed
 	$(BIN)/pytest benchmarks/ --benchmark-json $(ARGS)
@@ -20,13 +20,10 @@ bench-against: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.against_revision $(REV) $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest tests/ -n auto --maxprocesses 8 --dist loadfile -m "not long" $(ARGS)
-
-test-long: $(VENV)/.installed
-	$(BIN)/pytest tests/ -n auto --maxprocesses 8 -m long $(ARGS)
+	$(BIN)/pytest tests/ -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 test-fast: $(VENV)/.installed
-	$(BIN)/pytest tests/ -q -n auto --maxprocesses 8 --dist loadfile -m "not slow and not long" $(ARGS)
+	$(BIN)/pytest tests/ -q -n auto --maxprocesses 8 --dist loadfile -m "not slow" $(ARGS)
 
 gate: $(VENV)/.installed
 	$(BIN)/pytest benchmarks/ -q -k "$(QUICK)" --memkit-gpu a100-80gb \
@@ -57,7 +54,7 @@ trainers: $(TRAINERS)/.installed
 	MEMKIT_TEST_ALL_TRAINERS=1 $(TRAINERS)/bin/pytest tests/trainers -n auto --maxprocesses 4 $(ARGS)
 
 kills: $(VENV)/.installed
-	MEMKIT_TEST_KILLS=100 $(BIN)/pytest tests/backends/view -k no_kill $(ARGS)
+	MEMKIT_TEST_KILLS=100 $(BIN)/pytest tests/sandbox -k no_kill $(ARGS)
 
 $(TRAINERS)/.installed: pyproject.toml tests/trainers/requirements.txt
 	test -x $(TRAINERS)/bin/pip || $(PYTHON) -m venv $(TRAINERS)

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from memkit.backends.null.build import preload_environment
 from memkit.backends.null.runtime import PROFILE_VARIABLE, describe_card
 from memkit.backends.selection import select_backend
+from memkit.run.launch.environment import preload_environment
 
 
 def _convert(model: Any, change: Any, recurse: bool = True) -> Any:

@@ -21,8 +21,8 @@ import torch
 
 import memkit
 from benchmarks.compat.operator_samples import operators
-from memkit.backends.factory import process_device
 from memkit.probes.storages import tensors_in
+from memkit.worker.session import process_device
 
 SAMPLES = 4  # of each operator
 DTYPES = (torch.float32, torch.complex64, torch.int64, torch.bfloat16, torch.bool, torch.uint8)

@@ -19,14 +19,14 @@ import psutil
 
 import memkit
 from memkit import cli
-from memkit.backends.null.build import preload_environment
 from memkit.backends.null.runtime import PROFILE_VARIABLE, describe_card
 from memkit.backends.selection import select_backend
 from memkit.gate.baseline import entries_of, update_baseline
 from memkit.report.terminal import render_table
 from memkit.run.known_cases import with_known_traits
+from memkit.run.launch.environment import preload_environment
 from memkit.run.pickling import pickle_workload
-from memkit.run.runs import STEPS, WARMUP, QueuedJob
+from memkit.run.runs import STEPS, WARMUP, run_job
 from memkit.timing.step_time import estimate_seconds
 from memkit.worker.protocol import Job, Loop
 
@@ -73,7 +73,7 @@ def on_null(workload, steps, gpu=None, **settings):
     """The worker's Result. `measure` would give no times on null, where they are the host's."""
     loop = Loop(pickle_workload(workload), warmup=0, steps=steps)
     job = Job(loop, select_backend("null", gpu), import_path=tuple(sys.path), **settings)
-    result = QueuedJob(job).wait()
+    result = run_job(job)
     assert result.status == "ok", result.message
     return result
 
@@ -92,7 +92,7 @@ def start_up():
 
 
 def without_value_layer(case, device):
-    from memkit.backends.factory import process_device
+    from memkit.worker.session import process_device
     from memkit.workloads.cases import build_step
 
     process_device("null").value_layer.remove()
@@ -123,7 +123,7 @@ def counting_work(label, case, rounds):
 
     def run(count_work):
         start = processor_seconds()
-        result = QueuedJob(Job(loop, backend, count_work=count_work, **options)).wait()
+        result = run_job(Job(loop, backend, count_work=count_work, **options))
         if count_work:
             estimate_seconds(result.trace, backend.profile)
             result.trace.total()

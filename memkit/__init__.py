@@ -13,35 +13,20 @@ from typing import TYPE_CHECKING
 from memkit._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from memkit.common.errors import BackendUnavailableError
-    from memkit.common.sizes import format_bytes, parse_bytes
-    from memkit.formula.api import predict
-    from memkit.plan.api import fit
-    from memkit.probes.allocator import AllocatorProbe
-    from memkit.probes.inventory import memory_report
-    from memkit.probes.rss import RssSampler
-    from memkit.probes.saved import SavedTensorTracker
-    from memkit.records.case import Case
-    from memkit.records.command import Command
-    from memkit.records.measurement import Measurement
-    from memkit.run.api import measure, sweep
-
-__all__ = [
-    "AllocatorProbe",
-    "BackendUnavailableError",
-    "Case",
-    "Command",
-    "Measurement",
-    "RssSampler",
-    "SavedTensorTracker",
-    "fit",
-    "format_bytes",
-    "measure",
-    "memory_report",
-    "parse_bytes",
-    "predict",
-    "sweep",
-]
+    from memkit.common.errors import BackendUnavailableError as BackendUnavailableError
+    from memkit.common.sizes import format_bytes as format_bytes
+    from memkit.common.sizes import parse_bytes as parse_bytes
+    from memkit.formula.api import predict as predict
+    from memkit.plan.api import fit as fit
+    from memkit.probes.allocator import AllocatorProbe as AllocatorProbe
+    from memkit.probes.inventory import memory_report as memory_report
+    from memkit.probes.rss import RssSampler as RssSampler
+    from memkit.probes.saved import SavedTensorTracker as SavedTensorTracker
+    from memkit.records.case import Case as Case
+    from memkit.records.command import Command as Command
+    from memkit.records.measurement import Measurement as Measurement
+    from memkit.run.api import measure as measure
+    from memkit.run.api import sweep as sweep
 
 _HOMES = {
     "AllocatorProbe": "probes.allocator",
@@ -61,6 +46,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = [*_HOMES]
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

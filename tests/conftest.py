@@ -12,11 +12,11 @@ from hypothesis import settings
 
 import memkit
 from memkit.backends.installed import installed_torch
-from memkit.backends.null.build import preload_environment
 from memkit.backends.null.runtime import COUNT_VARIABLE, PROFILE_VARIABLE, describe_card
 from memkit.backends.selection import select_backend
+from memkit.run.launch.environment import preload_environment
 from memkit.run.pickling import pickle_workload
-from memkit.run.runs import QueuedJob
+from memkit.run.runs import run_job
 from memkit.worker.protocol import Job, Loop
 
 ROOT = Path(__file__).parent.parent
@@ -52,7 +52,7 @@ def run_in_worker(function, backend):
 
         loop = Loop(pickle_workload(workload), warmup=0, steps=1)
         only_time = {"count_memory": False, "time_steps": True}
-        result = QueuedJob(Job(loop, backend, 300, import_path=tuple(sys.path), **only_time)).wait()
+        result = run_job(Job(loop, backend, 300, import_path=tuple(sys.path), **only_time))
         assert result.status == "ok", result.message
         return SimpleNamespace(value=pickle.loads(file.read_bytes()), caveats=result.caveats)
 

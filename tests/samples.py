@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from memkit import Case, Measurement
 from memkit.records.attribution import Alive, Attribution, Line, Moment
-from memkit.records.measurement import Environment, PhasePeaks
+from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.measurement import Environment, OtherMemory, PhasePeaks
 from memkit.records.work import Work
+from memkit.worker.protocol import MemoryFigures, Result
 
 MIB, GIB = 2**20, 2**30
 ENVIRONMENT = Environment(
@@ -79,3 +81,11 @@ def write_results(path, results):
     ]
     path.write_text(json.dumps({"benchmarks": rows}, indent=1))
     return str(path)
+
+
+def ran(peak=GIB, *kinds, reserved=None, allowance=None, **fields):
+    """What a process leaves that has used its device, with caveats of these kinds."""
+    other = OtherMemory(workspace_allowance=allowance)
+    memory = MemoryFigures(peak, reserved or peak, peak, PhasePeaks(0, peak), other, None, (), None)
+    caveats = tuple(Caveat(CaveatKind(kind), f"({kind})") for kind in kinds)
+    return Result("ok", caveats=caveats, memory=memory, used_device=True, **fields)

@@ -21,7 +21,7 @@ from memkit.catalog.gpus import find_gpu
 from memkit.records.work import StepTrace
 from memkit.report.terminal import render_table
 from memkit.run.pickling import pickle_workload
-from memkit.run.runs import QueuedJob
+from memkit.run.runs import run_job
 from memkit.timing.step_time import FITTED
 from memkit.worker.protocol import Job, Loop
 
@@ -40,7 +40,7 @@ def trace_of(row: dict, folder: Path | None) -> StepTrace:
     # With room to spare, since the source's versions of the libraries may have needed less.
     backend = select_backend("null", f"{row['gpu']}:1TiB")
     job = Job(loop, backend, TIMEOUT, skip_unused_work=True, import_path=tuple(sys.path))
-    result = QueuedJob(job).wait()
+    result = run_job(job)
     if result.trace is None:
         raise RuntimeError(result.message or "its work was not counted; see `memkit doctor`")
     if kept:

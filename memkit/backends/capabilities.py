@@ -8,9 +8,14 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Capabilities:
     measures_vram: bool
-    runs_kernels: bool  # so step times, RSS and the traffic between ranks are real
+    runs_kernels: bool  # so step times and RSS are real
     has_history: bool  # of allocations, which attribution and snapshots need
     plays_cards: bool  # any listed card, in any size
+
+    @property
+    def makes_values_up(self) -> bool:
+        """So nothing that a job writes may be kept, and one rank can play for many."""
+        return not self.runs_kernels
 
 
 # In the order in which `auto` tries them.

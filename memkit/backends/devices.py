@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from memkit.backends.spills import SpillWatch
 from memkit.catalog.gpus import GpuProfile
 from memkit.common.sizes import format_bytes
 from memkit.compat import allocator, cuda
-from memkit.distributed import ranks
-from memkit.distributed.lone_rank import LoneRank
+from memkit.integrations import bitsandbytes
 from memkit.records.attribution import AtOom
 from memkit.records.caveats import Caveat, CaveatKind
-from memkit.records.command import Command
+from memkit.records.measurement import OtherMemory
 
 # How CUDA and its libraries say that an allocation of their own has failed. The compiler puts the
 # text of what it has caught into its own error.
@@ -56,60 +51,14 @@ class Device:
     """Constructed before workers are forked, so a constructor must not touch CUDA."""
 
     torch_device: torch.device
-    _rank: LoneRank | None = None
-    _spills: SpillWatch | None = None
     last_oom: OutOfMemory | None = None
 
-    def activate(self, gpu: GpuProfile | None, scratch: Path, command: Command | None) -> None:
-        """Called once in the worker, before anything else. `scratch` is deleted after the run."""
-        if command is not None:
-            self._spills = SpillWatch()
+    def activate(self, gpu: GpuProfile | None) -> None:
+        """Called once in the worker, before anything else."""
 
-    def when_first_used(self, callback: Callable[[], None]) -> None:
-        """For a command. Calls back before the device's first allocation."""
+    def when_first_used(self, local_rank: Callable[[], int], callback: Callable[[], None]) -> None:
+        """For a command. Takes its rank's card, and calls back before the first allocation."""
         callback()
-
-    def before_users_function(self) -> None:
-        """Unlike a Case, it may write files."""
-
-    @contextmanager
-    def building_users_model(self) -> Iterator[None]:
-        """Around the set-up of a Case whose model an ordinary constructor makes, on the host."""
-        yield
-
-    def before_optimizer_on_the_host(self) -> None:
-        """For a Case that trains offloaded weights."""
-
-    def world_size(self) -> int:
-        if self._rank is not None and self._rank.world_size > 1:
-            return self._rank.world_size
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_world_size()
-        return ranks.announced_world_size()
-
-    def play_lone_rank(self) -> None:
-        """From now on a process group has no other members."""
-        self._rank = self._rank or LoneRank(self.mark_as_made_up)
-
-    def skip_unread_values(self, expects_reads: bool) -> None:
-        """Before each step: may stop working out values that the steps have no use for."""
-
-    def read_a_skipped_value(self) -> bool:
-        """True if one was needed after all, so that the run must be repeated."""
-        return False
-
-    def find_cycle(self, step: int, compare: bool) -> int | None:
-        """After every step: how many steps ago memory was in just this state, if that is known.
-
-        Only the states after steps with `compare` count.
-        """
-        return None
-
-    def count_cycles(self, times: int) -> None:
-        """Counts the caveats of the cycle that was just found that many times more."""
-
-    def mark_as_made_up(self, tensor: torch.Tensor) -> None:
-        """The tensor's value is not what a real run would have."""
 
     def synchronize(self) -> None:
         """Waits until the device has finished all its work."""
@@ -127,34 +76,11 @@ class Device:
         """Those that were used besides the measured one."""
         return []
 
-    def made_up_reads(self) -> int:
-        """How often the workload has been given a value that a real run would not have."""
-        return 0
-
-    def peak_host_tensors(self) -> int | None:
-        return None
-
-    def peak_pinned(self) -> int | None:
-        return None
-
-    def peak_managed(self) -> int | None:
-        return None
-
-    def workspace_allowance(self) -> int | None:
-        """What to allow for library workspaces that were not counted."""
-        return None
-
-    def largest_workspace(self) -> int | None:
-        """Of those that were counted, where the backend can tell. cuBLAS's is left out."""
-        return None
-
-    def most_read_value(self) -> Caveat | None:
-        """The most frequent read of a stand-in, which a loop may be waiting on."""
-        return None
+    def other_memory(self) -> OtherMemory:
+        return OtherMemory()
 
     def caveats(self, failed: bool) -> list[Caveat]:
-        spills = self._spills.caveats if self._spills else []
-        return [*spills, *(self._rank.caveats() if self._rank else [])]
+        return []
 
     def check_figures(self) -> None:
         """Raises if the figures of the run that just ended cannot be trusted."""
@@ -173,18 +99,18 @@ class CpuDevice(Device):
 
     def caveats(self, failed: bool) -> list[Caveat]:
         message = "these are CPU figures; CUDA's kernels keep other tensors"
-        return [Caveat(CaveatKind.CPU, message), *super().caveats(failed)]
+        return [Caveat(CaveatKind.CPU, message)]
 
 
 class CudaDevice(Device):
     torch_device = torch.device("cuda", 0)
     _allocations_at_fallback: int | None = None  # when a workspace last did not fit
 
-    def when_first_used(self, callback: Callable[[], None]) -> None:
+    def when_first_used(self, local_rank: Callable[[], int], callback: Callable[[], None]) -> None:
         def start() -> None:
             # A rank that is shown only its own card has it as the first.
-            if ranks.local_rank() < torch.cuda.device_count():
-                self.torch_device = torch.device("cuda", ranks.local_rank())
+            if local_rank() < torch.cuda.device_count():
+                self.torch_device = torch.device("cuda", local_rank())
             callback()
 
         # Starting CUDA now would fix the allocator's settings before the script has made them.
@@ -225,10 +151,8 @@ class CudaDevice(Device):
         torch.cuda.synchronize(self.torch_device)
 
     def caveats(self, failed: bool) -> list[Caveat]:
-        caveats = super().caveats(failed)
-        if torch.cuda.is_initialized() and not cuda.was_started_before_fork():
-            caveats += self._allocator_caveats(failed)
-        return caveats
+        has_started = torch.cuda.is_initialized() and not cuda.was_started_before_fork()
+        return [*self._allocator_caveats(failed)] if has_started else []
 
     def _allocator_caveats(self, failed: bool) -> Iterator[Caveat]:
         for card in self.other_cards():
@@ -252,13 +176,6 @@ class CudaDevice(Device):
                 "reserved memory",
             )
 
-    def peak_pinned(self) -> int | None:
-        peak: int | None = torch.cuda.host_memory_stats().get("allocated_bytes.peak")
-        return peak
-
-    def peak_managed(self) -> int | None:
-        """CUDA has no counter for unified memory, but bitsandbytes lists its own and frees none."""
-        functional = sys.modules.get("bitsandbytes.functional")
-        if functional is None:
-            return None
-        return sum(t.nbytes for t in functional.GlobalPageManager.get_instance().paged_tensors)
+    def other_memory(self) -> OtherMemory:
+        pinned = torch.cuda.host_memory_stats().get("allocated_bytes.peak")
+        return OtherMemory(peak_pinned=pinned, peak_managed=bitsandbytes.paged_bytes())

@@ -49,14 +49,14 @@ def installed_torch() -> InstalledTorch:
 def library_versions() -> Mapping[str, str | None]:
     """The optional packages that a figure can depend on; None for one that is absent."""
     names = ("bitsandbytes", "peft", "prodigyopt", "torchao", "transformers", "triton")
-    return {name: _version(name) for name in names}
+    return {name: installed_version(name) for name in names}
 
 
 def allocator_settings() -> dict[str, str]:
     return {name: os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ}
 
 
-def _version(name: str) -> str | None:
+def installed_version(name: str) -> str | None:
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:

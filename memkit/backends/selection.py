@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,8 +18,7 @@ from memkit.backends.capabilities import (
 )
 from memkit.backends.cards import Card, find_cards
 from memkit.backends.installed import installed_torch
-from memkit.backends.null.build import ensure_built, preload_environment
-from memkit.backends.null.runtime import COUNT_VARIABLE, OWNER_VARIABLE
+from memkit.backends.null.build import ensure_built
 from memkit.catalog.gpus import DEFAULT_GPU, GpuProfile, find_gpu
 from memkit.common.errors import BackendUnavailableError
 from memkit.common.sizes import GIB
@@ -54,30 +52,6 @@ class Backend:
     def is_same_kind(self, other: Backend) -> bool:
         """Whichever cards they play."""
         return self.name == other.name
-
-    def worker_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
-        if self.library is not None:
-            return preload_environment(self.library, environment)
-        if self.name == "cpu":
-            return {**environment, "CUDA_VISIBLE_DEVICES": ""}
-        return dict(environment)
-
-    def command_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """A `worker_environment`, changed for a program that picks its own cards."""
-        variables = dict(environment)
-        if self.capabilities.plays_cards:
-            del variables["CUDA_VISIBLE_DEVICES"]
-            # People set it to nothing in order to keep a run off their real cards.
-            if os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1"):
-                variables["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
-            # Else `is_available` would fix the number of cards before a launcher has named it.
-            variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-            variables[OWNER_VARIABLE] = "0"  # until a Session takes them
-        return variables
-
-    def node_environment(self, cards: int) -> dict[str, str]:
-        """What a launcher needs besides, in order to find that many cards."""
-        return {COUNT_VARIABLE: str(cards)} if self.capabilities.plays_cards else {}
 
     def parallel_workers(self) -> int:
         """Real devices take one case at a time, so that cases do not disturb each other's times."""

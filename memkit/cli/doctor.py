@@ -8,16 +8,16 @@ import platform
 from memkit._version import __version__
 from memkit.backends.capabilities import CAPABILITIES
 from memkit.backends.extensions import OPERATOR_LOG, Extension
-from memkit.backends.installed import installed_torch, library_versions
+from memkit.backends.installed import installed_torch, installed_version, library_versions
 from memkit.backends.null.values.shortcut import SHORTCUT
 from memkit.backends.selection import select_backend
 from memkit.catalog.gpus import DEFAULT_GPU
 from memkit.common.errors import BackendUnavailableError
-from memkit.compat.patches import Patch
+from memkit.integrations import Library, libraries
 from memkit.records.case import Case
 from memkit.report.terminal import render_fields
 from memkit.run.api import measure
-from memkit.run.scripts import describe_protection
+from memkit.run.launch.command import describe_protection
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,17 +30,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.patches:
-        for patch in Patch:
+        for patch in (patch for library in libraries() for patch in library.patches):
             print(f"{patch.purpose}:", *patch.targets, sep="\n  ")
         return 0
     _say("memkit", f"{__version__}, Python {platform.python_version()} on {platform.system()}")
     try:
-        _say("torch", installed_torch().version)
+        installed_torch()
     except BackendUnavailableError as error:
         _say("torch", str(error))
         return 1
     for name, version in library_versions().items():
-        _say(name, version or f"not installed (optional): `pip install {name}`")
+        if version is None:
+            _say(name, f"not installed (optional): `pip install {name}`")
+    for library in libraries():
+        if version := installed_version(library.name):
+            _say(library.name, f"{version} (tested: {library.tested}){describe_patches(library)}")
     working = [can for name, can in CAPABILITIES.items() if _try(name)]
     if any(can.plays_cards for can in working):
         _say("C++ shortcut", _describe(SHORTCUT))
@@ -48,6 +52,19 @@ def run(options: argparse.Namespace) -> int:
     _say("work counter", _describe(OPERATOR_LOG))
     _say("auto", f"selects {select_backend().name}")
     return 0 if any(can.measures_vram for can in working) else 1
+
+
+def describe_patches(library: Library) -> str:
+    """Imports what they patch, since only that tells whether it is there."""
+    try:
+        misses = [miss for patch in library.patches for miss in patch.misses() if miss.version]
+    except Exception as error:  # any release may be installed, and may be broken
+        return f"; it cannot be imported: {error}"
+    return "".join(
+        f"\n  missing: {miss.target}, where memkit {miss.patch.purpose}"
+        + ("; a run that needs it stops" if miss.patch.is_required else "")
+        for miss in misses
+    )
 
 
 def _describe(extension: Extension) -> str:
@@ -73,4 +90,4 @@ def _try(name: str) -> bool:
 
 
 def _say(subject: str, finding: str) -> None:
-    print(render_fields([(f"{subject:<12}", finding)], indent=""), flush=True)
+    print(render_fields([(f"{subject:<15}", finding)], indent=""), flush=True)

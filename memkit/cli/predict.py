@@ -9,7 +9,7 @@ from pathlib import Path
 
 from memkit.cli.options import count
 from memkit.formula.api import FORMULAS, predict
-from memkit.formula.sources import bench_advice
+from memkit.formula.configs import bench_advice
 from memkit.records.case import dtype_key
 from memkit.report.prediction import render_prediction
 

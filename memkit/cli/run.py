@@ -9,22 +9,19 @@ import re
 import shlex
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from memkit.catalog.gpus import LARGEST_MEMORY
 from memkit.cli.options import add_backend_options
-from memkit.common.errors import check_count, check_timeout
+from memkit.common.errors import check_count
 from memkit.common.writing import check_writable, write_atomically
 from memkit.records.command import Command
-from memkit.records.measurement import Measurement
+from memkit.records.measurement import Measurement, Verdict
 
 if TYPE_CHECKING:
-    from memkit.run.scripts import ScriptRun
-    from memkit.worker.protocol import Job
+    from memkit.run.runs import Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -59,46 +56,46 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from memkit.backends.selection import select_backend
-    from memkit.run.advice import check_advisable
-    from memkit.run.launch.environment import describe_script_run, worker_variables
-    from memkit.run.results import check_snapshot, to_measurement
-    from memkit.run.scripts import ScriptRun
-    from memkit.worker.protocol import Job, Script
+    from memkit.run.results import to_measurement
+    from memkit.run.runs import Run, Schedule
+    from memkit.worker.protocol import Script
 
     command, own_rank = _command(options), os.environ.get("RANK")
     if options.steps is not None:
         check_count("steps", options.steps)
-    check_timeout(options.timeout)
     output: Path | None = options.json
     if output is not None:
         output = output.with_suffix(f".rank{own_rank}{output.suffix}") if own_rank else output
         check_writable(output, "a result", b"{")
-    backend, attribute = select_backend(options.backend, options.gpu), not options.no_attribution
-    check_snapshot(options.snapshot, attribute and backend.capabilities.has_history)
-    script, snapshot = Script(command, options.steps), options.snapshot is not None
-    if options.advise:
-        check_advisable(backend)
-    job = Job(script, backend, options.timeout, attribute=attribute, snapshot=snapshot)
-    job = replace(job, advise=options.advise)
-    running = ScriptRun(job, worker_variables(backend), has_terminal=True)
+    backend = select_backend(options.backend, options.gpu)
+    attribute = not options.no_attribution
+    schedule = Schedule(
+        timeout=options.timeout,
+        attribute=attribute,
+        snapshot=options.snapshot,
+        advise=options.advise,
+    )
     if backend.is_fallback:
         _say(f"memkit measures the CPU, not a GPU: {backend.reason}")
+    running = Run(
+        Script(command, options.steps), schedule, say=lambda text: _say(f"memkit: {text}")
+    )
     with _signals_going_to(running):
-        outcome = running.run(_announce)
-        environment = describe_script_run(job, outcome.worst)
-        worst = to_measurement(outcome.worst, backend, environment, options.snapshot)
-        ranks = {r.rank or 0: to_measurement(r, backend, environment, None) for r in outcome.ranks}
+        if running.start(backend).is_waiting:
+            _say("memkit: waiting for this machine's GPUs, which another run of memkit has")
+        outcome, worst = running.wait(), running.result()
+        ranks = {each.rank or 0: to_measurement(running.job, each) for each in outcome.ranks}
+        does_not_fit = worst.verdict is Verdict.DOES_NOT_FIT
         try:
-            _report(worst, outcome.worst.rank, ranks, options.verbose)
-            if worst.status == "oom" and not options.advise and backend.card is not None:
+            _report(worst, outcome.rank, ranks, options.verbose)
+            if does_not_fit and not options.advise:
                 again = shlex.join(["memkit", "run", "--advise", *options.arguments[1:]])
                 _say(f"\nTo find changes with which it fits:\n  {again}")
         finally:
             if output is not None:
                 write_atomically(output, json.dumps(worst.to_dict(), indent=1).encode() + b"\n")
-    if outcome.exit_status == 0 and worst.status != "ok":
-        return 1  # a run that gave no figure is no success, even if the script had none to give
-    return outcome.exit_status
+    # Neither is a success, even if the script saw nothing wrong.
+    return outcome.exit_status or int(does_not_fit or worst.status != "ok")
 
 
 def _command(options: argparse.Namespace) -> Command:
@@ -129,7 +126,7 @@ def _parse_ranks(text: str) -> list[int] | Literal["all"]:
 
 
 @contextmanager
-def _signals_going_to(running: ScriptRun) -> Iterator[None]:
+def _signals_going_to(running: Run) -> Iterator[None]:
     """memkit itself goes on, in order to clear up and to report."""
     before = {}
     with suppress(ValueError):  # only the main thread gets signals
@@ -140,18 +137,6 @@ def _signals_going_to(running: ScriptRun) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _announce(jobs: Sequence[Job]) -> None:
-    if jobs[0].changes:
-        sets = (" and ".join(change.title for change in job.changes) for job in jobs)
-        _say(f"memkit: trying {'; '.join(sets)}")
-    elif jobs[0].backend.gpu_memory == LARGEST_MEMORY:
-        _say(
-            "\nmemkit: out of memory; running its first steps again on a null card without a limit"
-        )
-    else:
-        _say(f"memkit: running it again on a null {jobs[0].backend.gpu_name}")
 
 
 def _report(

@@ -9,8 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from memkit.cli.verify_cases import CASES, missing_package
-from memkit.cli.verify_file import Verification, read_verification, unused_file, write_verification
+from memkit.cli.verify_file import (
+    CASES,
+    Verification,
+    missing_package,
+    read_verification,
+    unused_file,
+    write_verification,
+)
 from memkit.common.writing import check_writable
 from memkit.records.measurement import Measurement
 from memkit.report.measurement import outcome_text, size_text

@@ -71,3 +71,11 @@ def describe_exit(code: int) -> str:
             f"was killed by {name}, which is how the system ends a process when host RAM runs out"
         )
     return f"was killed by {name}"
+
+
+def uncaught_exception() -> BaseException | None:
+    """Python leaves it in `sys.last_value`. pytest leaves caught ones there, from deeper frames."""
+    trace = getattr(sys, "last_traceback", None)
+    if trace is not None and trace.tb_frame.f_back is not None:
+        return None
+    return getattr(sys, "last_value", None)

@@ -7,6 +7,11 @@ from fractions import Fraction
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
+# The largest tensors that carry values on null: enough for ids, masks and positions, and for
+# the floats that code branches on, but not for activations.
+MOST_INTEGERS = 2**22
+MOST_FLOATS = 2**18
+
 _PREFIXES = "kmgtp"
 _SIZE = re.compile(
     r"(?P<number>\d+(?:\.\d*)?|\.\d+)\s*(?:(?P<prefix>[kmgtp])(?P<kind>ib|i|b)?|b|bytes?)?",

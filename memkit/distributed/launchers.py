@@ -1,6 +1,6 @@
 """Lets a launcher find as many cards as it was asked for, and start only the ranks that run.
 
-The others keep their own way: a rank that they start ends before its first line (worker/join.py).
+A rank that another launcher starts ends before its first line (worker/bootstrap.py).
 """
 
 from __future__ import annotations
@@ -16,20 +16,27 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from memkit.backends.launcher_names import COUNTING_CARDS, launcher_in
+from memkit.backends.null.card import play_card
 from memkit.backends.null.runtime import provide_cards
-from memkit.compat.patches import Patch
+from memkit.catalog.gpus import GpuProfile
+from memkit.compat import patches
 from memkit.distributed import ranks
+from memkit.integrations import launcher_in
+
+
+def prepare_launcher(played: GpuProfile | None) -> None:
+    if played:
+        play_card(played)
+        adapt_launchers()
 
 
 def adapt_launchers() -> None:
-    provide_cards(_cards_named(sys.orig_argv))
-    Patch.LAUNCH_AGENT.apply_on_import(_launch)
-    Patch.PARSE_DEVICES.apply_on_import(_parse_devices)
+    provide_cards(cards_named(sys.orig_argv))
+    patches.LAUNCH_AGENT.apply_on_import(_launch)
 
 
-def _cards_named(python_words: Sequence[str]) -> int:
-    if launcher_in(python_words) not in COUNTING_CARDS:
+def cards_named(python_words: Sequence[str]) -> int:
+    if not ((launcher := launcher_in(python_words)) and launcher.counts_cards):
         return 0
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--num_processes", "--num-processes", type=int, default=0)
@@ -42,14 +49,6 @@ def _cards_named(python_words: Sequence[str]) -> int:
         return 0
     named = [int(card) + 1 for card in re.findall(r"(?:^|[:,])(\d+)(?=$|[,@])", options.include)]
     return int(max(options.num_processes // max(1, options.num_machines), options.num_gpus, *named))
-
-
-def _parse_devices(parse: Callable[..., Any], devices: Any) -> Any:
-    """Lightning takes a count, a list of cards, or either as text. -1 is all that there are."""
-    numbers = [int(number) for number in re.findall(r"-?\d+", str(devices))]
-    is_list = isinstance(devices, list | tuple) or "," in str(devices)
-    provide_cards(max(numbers, default=0) + 1 if is_list else max(numbers, default=0))
-    return parse(devices)
 
 
 def _launch(_: object, config: Any, entrypoint: Any, arguments: list[Any], **__: Any) -> Any:
@@ -89,7 +88,7 @@ def _launch(_: object, config: Any, entrypoint: Any, arguments: list[Any], **__:
 
 def adapt_spawn(has_rank: Callable[[], bool]) -> None:
     """`has_rank` says whether any process so far has turned out to be a rank."""
-    Patch.SPAWN.apply_on_import(partial(_spawn, has_rank))
+    patches.SPAWN.apply_on_import(partial(_spawn, has_rank))
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from memkit.compat import patches
 from memkit.compat.distributed import finished_work, register_fake_backend, rename_backend
-from memkit.compat.patches import Patch
 from memkit.distributed import ranks
-from memkit.distributed.objects import Mailbox
+from memkit.distributed.objects import ObjectExchange
 from memkit.probes.storages import tensors_in
 from memkit.records.caveats import Caveat, CaveatKind
 
@@ -26,29 +26,31 @@ class LoneRank:
     `mark_as_made_up` is told of each tensor whose value depends on that.
     """
 
-    def __init__(self, mark_as_made_up: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, mark_as_made_up: Callable[[Tensor], None], objects: ObjectExchange | None = None
+    ) -> None:
         self.world_size = 1
-        self.mailbox: Mailbox | None = None  # for a command, of which several ranks may run
+        self.objects = objects  # for a command, of which several ranks may run
         self._kernels: torch.library.Library | None = None
         self._mark_as_made_up = mark_as_made_up
-        Patch.RENDEZVOUS.apply(_rendezvous_alone)
-        Patch.NEW_PROCESS_GROUP.apply(self._new_group)
-        Patch.SHARDED_SAVE.apply_on_import(self._save_shards)
+        patches.RENDEZVOUS.apply(_rendezvous_alone)
+        patches.NEW_PROCESS_GROUP.apply(self._new_group)
+        patches.SHARDED_SAVE.apply_on_import(self._save_shards)
 
     def caveats(self) -> list[Caveat]:
         message = (
             f"one rank of {self.world_size}, on a fake process group; NCCL's own buffers are "
             "outside torch's allocator, so only the headroom allows for them"
         )
-        missed = self.mailbox.caveats() if self.mailbox else []
+        missed = self.objects.caveats() if self.objects else []
         return [Caveat(CaveatKind.DISTRIBUTED, message), *missed] if self.world_size > 1 else []
 
     def _new_group(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(create).bind(*args, **kwargs)
         if self._kernels is None:
             self._prepare_collectives()
-            if self.mailbox is not None:
-                self.mailbox.open(call.arguments["group_rank"])
+            if self.objects is not None:
+                self.objects.open(call.arguments["group_rank"])
         asked = call.arguments["backend"]
         call.arguments.update(backend="fake", backend_options=None, device_id=None)
         group, store = create(*call.args, **call.kwargs)
@@ -68,8 +70,9 @@ class LoneRank:
         self._kernels = torch.library.Library("c10d", "IMPL")
         for key in ("CPU", "CUDA"):
             self._kernels.impl("allreduce_", self._all_reduce, key, allow_override=True)
-        Patch.RECEIVING_COLLECTIVES.apply(self._receive)
-        Patch.RECEIVE_LATER.apply(self._receive, everywhere=True)
+        patches.RECEIVING_COLLECTIVES.apply(self._receive)
+        patches.NEWER_RECEIVING_COLLECTIVES.apply(self._receive)
+        patches.RECEIVE_LATER.apply(self._receive, everywhere=True)
 
     def _all_reduce(self, tensors: list[Tensor], group: Any, op: Any, *_: Any) -> Any:
         """The fake group's own has no result in its future, and DDP needs one."""
@@ -83,8 +86,8 @@ class LoneRank:
 
     def _receive(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = collective(*args, **kwargs)
-        if self.mailbox is not None and collective.__name__ in ("recv", "irecv"):
-            self.mailbox.is_a_stage = True
+        if self.objects is not None and collective.__name__ in ("recv", "irecv"):
+            self.objects.is_a_stage = True
         if not torch.compiler.is_compiling():
             for tensor in tensors_in([*args, *kwargs.values()][:1]):
                 self._mark_as_made_up(tensor)

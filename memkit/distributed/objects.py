@@ -8,24 +8,22 @@ from __future__ import annotations
 
 import inspect
 import os
-import pickle
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch.distributed as dist
 
 from memkit.common.errors import UnsupportedError
+from memkit.common.job_folder import JobFolder, read_pickle, write_pickle
+from memkit.compat import patches
 from memkit.compat.distributed import passing_for_fake
-from memkit.compat.patches import Patch
+from memkit.compat.patching import Call
 from memkit.distributed import ranks
 from memkit.records.caveats import Caveat, CaveatKind
 
-Call = Callable[..., Any]
 _POLL_SECONDS = 0.01
 _OTHER_STAGES = Caveat(
     CaveatKind.PIPELINE,
@@ -34,16 +32,16 @@ _OTHER_STAGES = Caveat(
 )
 
 
-class Mailbox:
-    def __init__(self, folder: Path) -> None:
-        self._job, self._folder = folder, folder / "mail"
+class ObjectExchange:
+    def __init__(self, folder: JobFolder) -> None:
+        self._job, self._folder = folder, folder.objects
         self._counts: Counter[str] = Counter()
         self._missed: set[int] = set()
         self.is_a_stage = False  # of a pipeline
-        Patch.SEND_OBJECTS.apply_on_import(self._send)
-        Patch.RECEIVE_OBJECTS.apply_on_import(self._receive)
-        Patch.BROADCAST_OBJECTS.apply_on_import(self._broadcast)
-        Patch.PIPELINE_WARM_UP.apply_on_import(self._warm_up)
+        patches.SEND_OBJECTS.apply_on_import(self._send)
+        patches.RECEIVE_OBJECTS.apply_on_import(self._receive)
+        patches.BROADCAST_OBJECTS.apply_on_import(self._broadcast)
+        patches.PIPELINE_WARM_UP.apply_on_import(self._warm_up)
 
     def open(self, rank: int) -> None:
         self._folder.mkdir(exist_ok=True)
@@ -112,7 +110,7 @@ class Mailbox:
         while not file.exists() and self._may_still_send(sender):
             time.sleep(_POLL_SECONDS)
         if file.exists():
-            call["object_list"][:] = pickle.loads(file.read_bytes())
+            call["object_list"][:] = read_pickle(file)
         return file.exists()
 
     def _may_still_send(self, rank: int) -> bool:
@@ -120,16 +118,14 @@ class Mailbox:
             return False
         if not (file := self._folder / f"pid-{rank}").exists():  # it is still starting
             return True
-        pid = pickle.loads(file.read_bytes())
+        pid = read_pickle(file)
         with suppress(psutil.Error):
-            has_ended = (self._job / f"result-{pid}").exists()
+            has_ended = pid in self._job.ended_processes()
             return not has_ended and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         return False
 
     def _write(self, name: str, content: object) -> None:
-        staged = self._folder / f"staged-{os.getpid()}"
-        staged.write_bytes(pickle.dumps(content))
-        staged.rename(self._folder / name)
+        write_pickle(self._folder / name, content)
 
 
 def _group(call: dict[str, Any]) -> Any:

@@ -6,11 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from memkit.formula.configs import SIZES, NotDescribedError, read_settings
+from memkit.formula.configs import SIZES, NotDescribedError, bench_advice, config_of, read_settings
 from memkit.formula.corrected import corrected_stages
 from memkit.formula.published import published_stages
 from memkit.formula.shapes import build_decoder
-from memkit.formula.sources import bench_advice, config_of
 from memkit.formula.training import Training
 from memkit.records.prediction import Prediction
 

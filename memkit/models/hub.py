@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from memkit.catalog.hub_configs import read_config
 from memkit.common.errors import UnsupportedError, missing_package
-from memkit.compat.transformers import can_build, weight_initializer
+from memkit.integrations.transformers import can_build, weight_initializer
 
 # The first that knows the config is the task.
 _TASKS = ("Seq2SeqLM", "MaskedLM", "CausalLM", "ImageClassification", "ImageTextToText")
@@ -47,12 +47,6 @@ def task_of(config: Any) -> str:
         f"a Case has no input for a {config.model_type} model; it knows language models and image "
         "classifiers. Write a workload, or use `memkit run`"
     )
-
-
-def checkpointing_method(model: Any) -> str:
-    """Newer releases of transformers have renamed it."""
-    renamed = "activation_checkpointing_enable"
-    return renamed if hasattr(model, renamed) else "gradient_checkpointing_enable"
 
 
 def _suits(task: str, config: Any) -> bool:

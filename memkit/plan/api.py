@@ -26,7 +26,7 @@ from memkit.records.measurement import Measurement
 from memkit.records.plan import LARGEST, Fit, Largest, Plan
 from memkit.run.api import is_interactive
 from memkit.run.results import FilePath
-from memkit.run.runs import STEPS, TIMEOUT, WARMUP, Schedule, Workload, run_quietly
+from memkit.run.runs import STEPS, TIMEOUT, WARMUP, Run, Schedule, Workload
 
 Target = Case | Command | Callable[[int], Workload]
 ANSWERS = 3
@@ -66,7 +66,13 @@ def fit(
         if not isinstance(target, Case):
             raise ValueError("a script is written for a Hugging Face model only; name one")
         scripts.check_script(file, target)
-    schedule = Schedule(timeout=timeout, attribute=False, explain_oom=False, keep_logs=False)
+    schedule = Schedule(
+        timeout=timeout,
+        attribute=False,
+        explain_oom=False,
+        sets_allowances_aside=True,
+        keep_logs=False,
+    )
     say = _say if progress else None
     with tempfile.TemporaryDirectory(prefix="memkit-") as folder:
         if isinstance(target, Case):
@@ -222,7 +228,7 @@ class _Planner:
                 caveat for caveat in result.caveats if caveat.kind != CaveatKind.FEW_STEPS
             )
             search.batches.results[best] = replace(result, caveats=caveats)
-            search.extra_runs += last.runs
+            search.runs += last.runs
             if result.status not in ("ok", "oom"):
                 raise WorkloadError(f"the script failed, so it was not kept: {result.message}")
             verdict.append(result.has_fitted)
@@ -237,7 +243,7 @@ class _Planner:
             if result is None or result.status in ("ok", "oom"):
                 say(f"nothing fits; measuring {search} without its limit")
                 unlimited = on_null(search.hardware.backend, LARGEST_MEMORY)
-                result = run_quietly(search.at(least), self.schedule, unlimited)
+                result = Run(search.at(least), self.schedule).start(unlimited).result(quiet=True)
             if result.status == "ok":
                 smallest = self._smallest_gpu(search.at(least), result)
                 result = replace(result, case=result.case or search.case)
@@ -252,7 +258,7 @@ class _Planner:
         for each in map(Hardware, every_card()):
             if need <= each.card.memory - each.card.context:
                 (self.say or _keep_quiet)(f"trying it on {each}")
-                if run_quietly(workload, self.schedule, each.backend).has_fitted:
+                if Run(workload, self.schedule).start(each.backend).result(quiet=True).has_fitted:
                     return each.card.key
         return None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import pickle
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +13,13 @@ from typing import Any
 from memkit.backends.selection import Backend
 from memkit.catalog.models import find_preset, is_a_function, is_a_preset, is_from_hub
 from memkit.common.errors import WorkloadError
+from memkit.integrations import transformers
+from memkit.integrations.transformers import checkpointing_method
 from memkit.records.case import Case
 from memkit.records.measurement import headline
-from memkit.run.known_cases import PRELOADS_OF_TRANSFORMERS
 from memkit.run.pickling import pickle_workload
-from memkit.run.runs import QueuedJob
-from memkit.worker.protocol import Job, Loop
+from memkit.run.runs import Run, Schedule
+from memkit.worker.protocol import Loop
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,13 @@ class ModelFacts:
 
 
 def learn_facts(case: Case, backend: Backend, timeout: float | None) -> ModelFacts:
-    preloads = PRELOADS_OF_TRANSFORMERS if is_from_hub(case.model) else ()
+    preloads = transformers.LIBRARY.preloads if is_from_hub(case.model) else ()
     with tempfile.TemporaryDirectory(prefix="memkit-") as folder:
         file = Path(folder, "facts")
         workload = pickle_workload(functools.partial(_writing_facts, case, file))
         loop = Loop(workload, warmup=0, steps=1, preloads=preloads)
-        job = QueuedJob(Job(loop, backend, timeout, explain_oom=False, import_path=tuple(sys.path)))
-        try:
-            result = job.wait()
-        finally:
-            job.cancel()
+        schedule = Schedule(timeout=timeout, attribute=False, explain_oom=False)
+        result = Run(loop, schedule).start(backend).result(quiet=True)
         if result.status != "ok":
             is_users_fault = is_a_function(case.model) and result.status != "unsupported"
             kind = WorkloadError if is_users_fault else ValueError
@@ -101,5 +98,5 @@ def _by_family(case: Case, model: Any) -> dict[str, Any]:
         "context": context if context and context > 0 else None,
         "task": hub.task_of(model.config),
         "has_conv1d": any(type(module).__name__ == "Conv1D" for module in model.modules()),
-        "checkpointing_method": hub.checkpointing_method(model),
+        "checkpointing_method": checkpointing_method(model),
     }

@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from memkit.backends.selection import Backend, on_null
 from memkit.common.sizes import format_bytes
-from memkit.plan.allowances import after_second_run, memory_for_second_run
 from memkit.plan.batches import BatchSearch
 from memkit.plan.hardware import Hardware
 from memkit.plan.scales import Scale
@@ -34,8 +32,7 @@ class Search:
     at: Callable[[int], Workload]
     batches: BatchSearch
     running: dict[int, Run] = field(default_factory=dict)
-    first_runs: dict[int, Measurement] = field(default_factory=dict)  # of points that ran twice
-    extra_runs: int = 0
+    runs: int = 0
 
     @property
     def is_over(self) -> bool:
@@ -44,10 +41,6 @@ class Search:
     @property
     def may_fit(self) -> bool:
         return bool(self.batches.best) or not self.is_over
-
-    @property
-    def runs(self) -> int:
-        return len(self.batches.results) + len(self.first_runs) + self.extra_runs
 
     def __str__(self) -> str:
         what = describe_case(self.case) if self.case else "the workload"
@@ -103,11 +96,8 @@ class Searcher:
                 wanted = search.batches.wanted()
                 is_next = len(search.running) == place and len(wanted) > place
                 if is_next and wanted[place] not in search.running:
-                    self._start(search, wanted[place], search.hardware.backend)
-
-    def _start(self, search: Search, point: int, backend: Backend) -> None:
-        search.running[point] = Run(search.at(point), self._schedule, assume_steps_alike=True)
-        search.running[point].start(backend)
+                    run = Run(search.at(wanted[place]), self._schedule, assume_steps_alike=True)
+                    search.running[wanted[place]] = run.start(search.hardware.backend)
 
     def _finished_runs(self) -> list[tuple[Search, int]]:
         return [(s, point) for s in self.started for point, run in s.running.items() if run.is_done]
@@ -116,15 +106,9 @@ class Searcher:
         for search, point in self._finished_runs():
             if point not in search.running:
                 continue
-            result = search.running[point].result(quiet=True)
-            if point in search.first_runs:
-                result = after_second_run(search.first_runs[point], result)
-            elif memory := memory_for_second_run(result):
-                search.first_runs[point] = result
-                self._start(search, point, on_null(search.hardware.backend, memory))
-                continue
-            search.batches.results[point] = result
-            del search.running[point]
+            run = search.running.pop(point)
+            result = search.batches.results[point] = run.result(quiet=True)
+            search.runs += run.jobs_run
             for moot in [other for other in search.running if search.batches.rules_out(other)]:
                 search.running.pop(moot).cancel()
             if self._say:

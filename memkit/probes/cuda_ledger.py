@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from memkit.common.errors import UnsupportedError
-from memkit.compat import allocator
-from memkit.compat.patches import Patch
+from memkit.compat import allocator, patches
 from memkit.probes.ledger import Ledger, Reading
 
 _BYTE_COUNTERS = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
@@ -38,8 +37,8 @@ class CudaLedger(Ledger):
         torch.cuda.init()
         self._index = index
         self._erased: dict[tuple[str, str], int] = {}  # the peaks that our resets took away
-        Patch.READ_STATISTICS.apply(self._read_for_others)
-        Patch.RESET_PEAKS.apply(self._reset_for_others)
+        patches.READ_STATISTICS.apply(self._read_for_others)
+        patches.RESET_PEAKS.apply(self._reset_for_others)
 
     def _read(self) -> Reading:
         stats = allocator.read_statistics(self._index)

@@ -6,112 +6,82 @@ import math
 import re
 import sys
 import traceback
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as modules
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from memkit.compat.compiler import hide_from_compiler
-from memkit.compat.patches import Patch
 from memkit.compat.tensors import nested_leaves
-from memkit.records.measurement import INFERENCE_PHASES, Observed
+from memkit.integrations import deepspeed, libraries
+from memkit.probes.events import (
+    BackwardEnded,
+    BackwardStarted,
+    Events,
+    ModuleEntered,
+    ModuleLeft,
+    UpdateEnded,
+)
+from memkit.records.measurement import INFERENCE_PHASES, Observed, TensorShape
 
+Input = tuple[tuple[str, TensorShape], ...]  # each with its keyword and a space, if it has one
 EVALUATION, GENERATION = INFERENCE_PHASES
 _MOST_INPUTS, _MOST_TENSORS = 8, 4
 _GENERATING = re.compile(
     r"_?generate(_(batch|fn|images?|samples?|text|tokens?))?"
 )  # a caller's name
 # By the name of a module's class, or of one that it derives from.
-_PARALLELISM = {
-    "DistributedDataParallel": "DDP",
-    "DataParallel": "DataParallel",
-    "FullyShardedDataParallel": "FSDP",
-    "FSDPModule": "FSDP2",
-    "DeepSpeedEngine": "DeepSpeed",
-}
+_PARALLELISM = {kind: name for each in libraries() for kind, name in each.parallelism.items()}
 
 
 class Observer:
     """Looks at each call of a module that no other module has made."""
 
     def __init__(
-        self, enter_inference: Callable[[str | None], None], before_training: Callable[[], None]
+        self, events: Events, enter_inference: Callable[[str | None], None] = lambda _: None
     ) -> None:
-        self._enter_inference, self._before_training = enter_inference, before_training
-        self.is_active = True  # its hooks stay, since compiled code would be compiled again
-        self._outermost: nn.Module | None = None
-        self._in_backward = False
+        self._enter_inference = enter_inference
+        self.is_active = True  # it stays subscribed, since compiled code would be compiled again
+        self._in_backward = False  # checkpointing calls modules in there
         self._kinds: set[type] = set()
         self._trained: set[int] = set()  # modules that ran with gradients on, by id
         self._evaluated: set[int] = set()
         self._has_generated = False
-        self._sizes: dict[str, int] = {}  # of each input that was trained on, in elements
-        self._largest_other_input = 0, ""  # for a script that trains nothing
-        self._inputs: dict[int, set[str]] = {}  # in this step, by module
-        self._first_inputs: dict[int, set[str]] = {}
+        self._sizes: dict[Input, int] = {}  # of each input that was trained on, in elements
+        self._largest_other_input: Input = ()  # for a script that trains nothing
+        self._inputs: dict[int, set[Input]] = {}  # in this step, by module
+        self._first_inputs: dict[int, set[Input]] = {}
         self._shapes_varied = False
         self._backward_passes = self._most_backward_passes = 0
         self._optimizers: dict[str, None] = {}
         self._parallelism: dict[str, None] = {}
         self._autocast: str | None = None
-
-    def install(self) -> ExitStack:
-        hide_from_compiler(self._enter)
-        hide_from_compiler(self._leave)
-        warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
-        undo = ExitStack()
-        undo.enter_context(modules.register_module_forward_pre_hook(self._before))
-        after = modules.register_module_forward_hook(
-            self._after, with_kwargs=True, always_call=True
+        self._subscription = events.subscribe(
+            {
+                ModuleEntered: self._enter,
+                ModuleLeft: self._leave,
+                BackwardStarted: self._note_backward,
+                BackwardEnded: self._note_backward,
+                UpdateEnded: self._note_optimizer,
+            }
         )
-        undo.enter_context(after)
-        return undo
-
-    def install_alone(self) -> ExitStack:
-        """For a driver that has no hooks of its own to tell it of backward and optimizers."""
-
-        def around_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self.backward(
-                counts=bool(kwargs.get("accumulate_grad")) and not self._in_backward
-            ):
-                return run(*args, **kwargs)
-
-        note = torch.compiler.disable(lambda optimizer, *_: self.note_optimizer(optimizer))
-        undo = self.install()
-        undo.enter_context(register_optimizer_step_post_hook(note))
-        undo.push(Patch.BACKWARD.apply(around_backward))
-        return undo
-
-    @contextmanager
-    def backward(self, counts: bool) -> Iterator[None]:
-        """Checkpointing calls modules in there."""
-        before, self._in_backward = self._in_backward, True
-        self._backward_passes += counts
-        try:
-            yield
-        finally:
-            self._in_backward = before
-
-    def note_optimizer(self, optimizer: Optimizer) -> None:
-        self._optimizers[type(optimizer).__name__] = None
 
     def end_step(self) -> None:
         for module, inputs in self._inputs.items():
             if self._first_inputs.setdefault(module, inputs) != inputs:
                 self._shapes_varied = True
         self._most_backward_passes = max(self._most_backward_passes, self._backward_passes)
-        self._inputs, self._backward_passes, self._outermost = {}, 0, None
+        self._inputs, self._backward_passes = {}, 0
 
     def finish(self) -> Observed:
-        largest = sorted(self._sizes, key=self._sizes.__getitem__, reverse=True)
+        self._subscription.close()
+        largest = sorted(self._sizes, key=self._sizes.__getitem__, reverse=True)[:_MOST_INPUTS]
+        largest = largest or [self._largest_other_input]
         return Observed(
-            inputs=tuple(largest[:_MOST_INPUTS] or filter(None, [self._largest_other_input[1]])),
+            inputs=tuple(
+                ", ".join(f"{name}{shape}" for name, shape in each) for each in largest if each
+            ),
+            largest_input=tuple(shape for _, shape in largest[0]),
             shapes_varied=self._shapes_varied,
             autocast=self._autocast,
             parallelism=tuple(self._parallelism),
@@ -122,29 +92,25 @@ class Observer:
             generation=self._has_generated,
         )
 
-    def _before(self, module: nn.Module, _: object) -> None:
-        if not torch.compiler.is_compiling() and self.is_active:
-            self._enter(module)
+    def _note_backward(self, event: BackwardStarted | BackwardEnded) -> None:
+        self._in_backward = isinstance(event, BackwardStarted)
+        self._backward_passes += self._in_backward and event.fills_gradients
 
-    def _after(self, module: nn.Module, args: Any, *kwargs_and_output: Any) -> None:
-        """If forward has raised, torch leaves out the keyword arguments."""
-        if not torch.compiler.is_compiling() and self.is_active:
-            self._leave(module, args, kwargs_and_output[0] if kwargs_and_output[1:] else {})
+    def _note_optimizer(self, event: UpdateEnded) -> None:
+        if event.is_outermost:
+            self._optimizers[type(event.optimizer).__name__] = None
 
-    def _enter(self, module: nn.Module) -> None:
-        if self._in_backward:
+    def _enter(self, call: ModuleEntered) -> None:
+        if self._in_backward or not self.is_active:
             return
-        if type(module) not in self._kinds:
-            self._note_kind(module)
-        if torch.is_grad_enabled():
-            self._trained.add(id(module))
+        if type(call.module) not in self._kinds:
+            self._note_kind(call.module)
+        if call.with_gradients:
+            self._trained.add(id(call.module))
         if self._autocast is None:
             self._autocast = _autocast_dtype()
-        if self._outermost is None:
-            if torch.is_grad_enabled():
-                self._before_training()
-            self._outermost = module
-            self._enter_inference(None if torch.is_grad_enabled() else self._inference(module))
+        if call.is_outermost:
+            self._enter_inference(None if call.with_gradients else self._inference(call.module))
 
     def _inference(self, module: nn.Module) -> str | None:
         """Not every call without gradients is one: a step may ask a frozen model, or its own."""
@@ -159,27 +125,26 @@ class Observer:
         self._evaluated.add(id(module))
         return EVALUATION
 
-    def _leave(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
-        if module is not self._outermost or self._in_backward:
+    def _leave(self, call: ModuleLeft) -> None:
+        if not (call.is_outermost and self.is_active):
             return
-        self._outermost = None
-        named = [*(("", value) for value in args), *((f"{k} ", v) for k, v in kwargs.items())]
-        tensors = [(name, t) for name, value in named for t in _tensors(value)][:_MOST_TENSORS]
-        text = ", ".join(f"{name}{_describe(tensor)}" for name, tensor in tensors)
-        size = sum(math.prod(tensor.shape) for _, tensor in tensors)
-        if tensors and torch.is_grad_enabled():
-            self._inputs.setdefault(id(module), set()).add(text)
-            if id(module) == next(iter(self._inputs)):  # later ones get activations
-                self._sizes[text] = size
-        elif tensors:
-            self._largest_other_input = max(self._largest_other_input, (size, text))
+        named = [*(("", arg) for arg in call.args), *((f"{k} ", v) for k, v in call.kwargs.items())]
+        given = tuple((name, shape) for name, value in named for shape in _shapes(value))[
+            :_MOST_TENSORS
+        ]
+        if given and call.with_gradients:
+            self._inputs.setdefault(id(call.module), set()).add(given)
+            if id(call.module) == next(iter(self._inputs)):  # later ones get activations
+                self._sizes[given] = _elements(given)
+        else:
+            self._largest_other_input = max(self._largest_other_input, given, key=_elements)
 
     def _note_kind(self, module: nn.Module) -> None:
         self._kinds.add(type(module))
         for kind in type(module).__mro__:
             if name := _PARALLELISM.get(kind.__name__):
-                stage = getattr(module, "zero_optimization_stage", None)
-                self._parallelism[f"{name} ZeRO-{int(stage())}" if stage else name] = None
+                stage = deepspeed.zero_stage(module)
+                self._parallelism[name if stage is None else f"{name} ZeRO-{stage}"] = None
         # FSDP2 gathers its own before this hook of a layer runs.
         for parameter in module.parameters(recurse=False):
             is_spread = type(parameter).__name__ == "DTensor"
@@ -187,14 +152,15 @@ class Observer:
                 self._parallelism["tensor parallelism"] = None
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _shapes(value: Any) -> list[TensorShape]:
+    tensors = (t for t in nested_leaves(value) if isinstance(t, Tensor) and not t.is_nested)
     return [
-        t for t in nested_leaves(value) if isinstance(t, Tensor) and not t.is_nested and t.dim()
+        TensorShape(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors if t.dim()
     ]
 
 
-def _describe(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
+def _elements(given: Input) -> int:
+    return sum(math.prod(shape.sizes) for _, shape in given)
 
 
 def _autocast_dtype() -> str | None:

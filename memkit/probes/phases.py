@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, Self
 
-import torch
-from torch.optim import optimizer as optimizers
-
-from memkit.compat.autograd import nested_optimizer_steps
-from memkit.compat.patches import Patch
+from memkit.probes.events import (
+    BackwardEnded,
+    BackwardStarted,
+    Events,
+    GradientsCleared,
+    UpdateEnded,
+    UpdateStarted,
+)
 from memkit.probes.ledger import Ledger
 from memkit.records.measurement import PhasePeaks
 
@@ -23,18 +24,24 @@ class PhaseProbe:
     """
 
     def __init__(
-        self,
-        ledger: Ledger,
-        on_cut: Callable[[str, int], None] | None = None,
-        before_backward: Callable[[Any], None] | None = None,
+        self, events: Events, ledger: Ledger, on_cut: Callable[[str, int], None] | None = None
     ) -> None:
         """`on_cut` gets the phase that has ended, and the ledger's count of events."""
-        self._ledger, self._on_cut, self._before_backward = ledger, on_cut, before_backward
+        self._ledger, self._on_cut = ledger, on_cut
         self._peaks: dict[str, int] = {}
         self._latest = "setup"
         self._inference: str | None = None
-        self._backward_depth = 0
-        self._hooks = ExitStack()
+        self._in_backward = self._in_update = False
+        self._window = ledger.open()
+        self._subscription = events.subscribe(
+            {
+                BackwardStarted: self._start_backward,
+                BackwardEnded: self._end_backward,
+                UpdateStarted: self._cut_at_update,
+                UpdateEnded: self._cut_at_update,
+                GradientsCleared: self._drop_old_gradients,
+            }
+        )
 
     @property
     def peaks(self) -> PhasePeaks:
@@ -43,25 +50,14 @@ class PhaseProbe:
     @property
     def present(self) -> str:
         """As far as can be told before it ends."""
-        if self._backward_depth:
+        if self._in_backward:
             return "backward"
-        if nested_optimizer_steps():
+        if self._in_update:
             return "optimizer"
         return "setup" if self._latest == "setup" else self._inference or "forward"
 
-    def __enter__(self) -> Self:
-        self._window = self._ledger.open()
-        for register in (
-            optimizers.register_optimizer_step_pre_hook,
-            optimizers.register_optimizer_step_post_hook,
-        ):
-            self._hooks.enter_context(register(lambda *_: self._cut("optimizer")))
-        self._hooks.enter_context(Patch.BACKWARD.apply(self._backward))
-        self._hooks.enter_context(Patch.ZERO_GRAD.apply(self._zero_grad))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._hooks.close()
+    def close(self) -> None:
+        self._subscription.close()
         self._ledger.close(self._window)
 
     def end_step(self) -> None:
@@ -75,11 +71,9 @@ class PhaseProbe:
             self._cut(self._latest if has_allocated or self._inference else None)
             self._inference = phase
 
-    # A compiled optimizer traces its step hooks, and cannot trace this.
-    @torch.compiler.disable  # type: ignore[misc, untyped-decorator]
     def _cut(self, phase: str | None, ends_step: bool = False) -> None:
         """Books the time since the last cut to `phase`. None drops it if it allocated nothing."""
-        if self._backward_depth:  # an optimizer fused into backward, or reentrant checkpointing
+        if self._in_backward:  # an optimizer that is fused into it
             return
         if phase is None:
             if self._ledger.update().allocated == self._window.first.allocated:
@@ -93,19 +87,19 @@ class PhaseProbe:
         if self._on_cut:
             self._on_cut(booked, past.last.events)
 
-    def _backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _start_backward(self, _: BackwardStarted) -> None:
         self._cut("forward")
-        if self._before_backward and not self._backward_depth:
-            self._before_backward(args[0])
-        self._backward_depth += 1
-        try:
-            return run(*args, **kwargs)
-        finally:
-            self._backward_depth -= 1
-            self._cut("backward")
+        self._in_backward = True
 
-    def _zero_grad(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        run(*args, **kwargs)
+    def _end_backward(self, _: BackwardEnded) -> None:
+        self._in_backward = False
+        self._cut("backward")
+
+    def _cut_at_update(self, event: UpdateStarted | UpdateEnded) -> None:
+        self._in_update = not (isinstance(event, UpdateEnded) and event.is_outermost)
+        self._cut("optimizer")
+
+    def _drop_old_gradients(self, _: GradientsCleared) -> None:
         # Otherwise the last step's gradients, alive until now, would pass for forward's peak.
         if self._latest == "forward" and not self._inference:
             self._cut(None)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from memkit.compat.tensors import coo_parts, storage_identity
+from memkit.integrations import libraries
 
 _COMPRESSED_PARTS = {
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -16,8 +17,7 @@ _COMPRESSED_PARTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
-# bitsandbytes hangs a weight's scales on the parameter, under these names.
-_ATTACHED = ("quant_state", "SCB")
+_ATTACHED = [name for library in libraries() for name in library.attached_tensors]
 
 
 def tensors_in(value: Any, _seen: set[int] | None = None) -> Iterator[Tensor]:

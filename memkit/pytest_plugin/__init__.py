@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from memkit.common.job_folder import JOB_VARIABLE
 from memkit.pytest_plugin.options import (
     add_matrix_option,
     add_options,
@@ -18,7 +19,6 @@ from memkit.pytest_plugin.options import (
     make_json_path_optional,
     writing_options,
 )
-from memkit.worker.names import JOB_VARIABLE
 
 if TYPE_CHECKING:
     from memkit.pytest_plugin.gating import Gate
@@ -100,12 +100,6 @@ class _Listener:
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
     make_json_path_optional(parser, pluginmanager)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None, None, None]:
-    yield
-    add_matrix_option(parser)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -35,22 +35,16 @@ def add_options(parser: pytest.Parser) -> None:
     for option, text in WRITING_OPTIONS.items():
         group.addoption(option, action="store_true", help=text)
     group.addoption(
+        "--memkit-matrix",
+        choices=("default", "full"),
+        default="default",
+        help="full: every combination of each `matrix`, not only its `default` ones",
+    )
+    group.addoption(
         "--memkit-model",
         metavar="MODEL",
         help="run each `matrix` on this: hf:NAME, package.module:build or a preset",
     )
-
-
-def add_matrix_option(parser: pytest.Parser) -> None:
-    """After the project's conftest.py, which has it already if it is a copy of memkit's first."""
-    group = parser.getgroup("memkit")
-    if not any("--memkit-matrix" in option.names() for option in group.options):
-        group.addoption(
-            "--memkit-matrix",
-            choices=("default", "full"),
-            default="default",
-            help="full: every combination of each `matrix`, not only its `default` ones",
-        )
 
 
 def writing_options(config: pytest.Config) -> list[str]:

@@ -32,5 +32,5 @@ class UncheckedTests:
 
 
 def _made_up_reads() -> int:
-    joined = sys.modules.get("memkit.worker.command")  # there once torch has been imported
-    return int(joined.made_up_reads()) if joined else 0
+    command = sys.modules.get("memkit.worker.command")  # there once torch has been imported
+    return int(command.made_up_reads()) if command else 0

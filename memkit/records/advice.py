@@ -44,7 +44,7 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Advice:
-    """After an OOM, `trials` ran on a card without a limit, and `fitting` on the card itself."""
+    """If the job did not fit, `trials` ran on a card without a limit, and `fitting` on its own."""
 
     trials: tuple[Trial, ...] = ()  # one change each
     fitting: Trial | None = None  # the least invasive set that was found to fit

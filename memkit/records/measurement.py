@@ -96,6 +96,17 @@ class PhasePeaks:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OtherMemory:
+    """A Measurement's figures that a device knows, and torch's allocator does not."""
+
+    peak_pinned: int | None = None
+    peak_managed: int | None = None
+    peak_host_tensors: int | None = None
+    workspace_allowance: int | None = None  # for those of libraries that were not counted
+    largest_workspace: int | None = None  # of those that were; cuBLAS's is left out
+
+
+@dataclass(frozen=True, kw_only=True)
 class Observed:
     """What a command's steps were."""
 

@@ -1,4 +1,4 @@
-"""Runs a job with one change at a time, and after an OOM looks for the least set that fits."""
+"""Tries one change at a time. If the job does not fit, it looks for the least set that does."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from memkit.backends.selection import Backend, on_null
 from memkit.catalog.gpus import LARGEST_MEMORY
 from memkit.records.advice import Advice, Change, Trial
 from memkit.records.measurement import short_message
-from memkit.run.reruns import steps_to_settle
-from memkit.worker.protocol import Job, MemoryFigures, Result, Script
+from memkit.run.reruns import as_a_trial
+from memkit.run.results import to_measurement
+from memkit.worker.protocol import Job, MemoryFigures, Result
 
 RunAll = Callable[[Sequence[Job]], list[Result]]
 Set = tuple[Change, ...]
@@ -32,18 +33,19 @@ def advise(job: Job, result: Result, run_all: RunAll) -> Advice:
     """Every trial is on the null device, so none touches a real card or a real file."""
     if result.status not in ("ok", "oom"):
         return Advice(problem=f"the workload itself ended as {result.status}")
-    is_oom = result.status == "oom"
-    plain = _as_a_trial(job, result)
-    roomy = replace(plain, backend=on_null(job.backend, LARGEST_MEMORY)) if is_oom else plain
-    base = result.need if is_oom else result.memory
-    if not is_oom and job.backend.capabilities.runs_kernels:
+    has_fitted = to_measurement(job, result).has_fitted
+    job = replace(job, attribute=False, snapshot=False, sets_allowances_aside=True)
+    plain = as_a_trial(job, result)
+    roomy = plain if has_fitted else as_a_trial(job, result, LARGEST_MEMORY)
+    base = result.memory if has_fitted and job.backend.capabilities.plays_cards else result.need
+    if base is None:
         base = run_all([roomy])[0].memory
     if base is None:
         return Advice(problem="it did not run unchanged on the null device, so nothing was tried")
     results = run_all([replace(roomy, changes=(change,)) for change in Change])
     alone = dict(zip(Change, results, strict=True))
     trials = tuple(_trial((change,), each, base) for change, each in alone.items())
-    if not is_oom:
+    if has_fitted:
         return Advice(trials=trials)
     usable = {c: alone[c] for c, trial in zip(Change, trials, strict=True) if not trial.problem}
     sets = _promising_sets(usable, base, plain.backend)
@@ -52,28 +54,13 @@ def advise(job: Job, result: Result, run_all: RunAll) -> Advice:
         batch = sets[first : first + at_once]
         ran = run_all([replace(plain, changes=changes) for changes in batch])
         for changes, each in zip(batch, ran, strict=True):
-            if not (trial := _trial(changes, each, base)).problem and _fits(each, plain.backend):
+            if (
+                not (trial := _trial(changes, each, base)).problem
+                and to_measurement(plain, each).has_fitted
+            ):
                 return Advice(trials=trials, fitting=trial)
     problem = "no set of these changes was found to fit; lower the batch size, or use a larger card"
     return Advice(trials=trials, problem=problem)
-
-
-def _as_a_trial(job: Job, result: Result) -> Job:
-    workload = job.workload
-    if isinstance(workload, Script) and result.status == "oom":
-        workload = steps_to_settle(workload, result.finished_steps)
-    return replace(
-        job,
-        workload=workload,
-        backend=on_null(job.backend),
-        count_memory=True,
-        time_steps=False,
-        attribute=False,
-        snapshot=False,
-        explain_oom=False,
-        advise=False,
-        card=None,
-    )
 
 
 def _trial(changes: Set, result: Result, base: MemoryFigures) -> Trial:
@@ -95,14 +82,6 @@ def _trial(changes: Set, result: Result, base: MemoryFigures) -> Trial:
         saves_allocated=base.peak_allocated - result.memory.peak_allocated,
         saves_reserved=(base.peak_reserved or 0) - (result.memory.peak_reserved or 0),
     )
-
-
-def _fits(result: Result, backend: Backend) -> bool:
-    """With room for the workspaces that were not counted, and with no OOM that was only caught."""
-    assert result.memory is not None and backend.card is not None
-    need = result.memory.peak_allocated + (result.workspace_allowance or 0)
-    was_caught = any(caveat.kind == "oom-caught" for caveat in result.caveats)
-    return need <= backend.card.memory - backend.card.context and not was_caught
 
 
 def _promising_sets(

@@ -6,15 +6,11 @@ from dataclasses import replace
 
 from memkit.catalog.models import is_a_preset, is_from_hub
 from memkit.catalog.optimizers import OPTIMIZERS
+from memkit.integrations import libraries, transformers
 from memkit.records.case import DTYPES, QUANTIZED_WEIGHTS, Case
-from memkit.worker.protocol import Loop, Preload
+from memkit.worker.protocol import Loop
 
 _AFTER_DDP_HAS_REBUILT_ITS_BUCKETS = 3
-PRELOADS_OF_TRANSFORMERS = Preload.INDUCTOR, Preload.DISTRIBUTED_TENSORS
-_PRELOADS_OF_A_PACKAGE = {
-    "bitsandbytes": {Preload.INDUCTOR},
-    "torchao": {Preload.INDUCTOR, Preload.DISTRIBUTED_TENSORS},
-}
 
 
 def with_known_traits(loop: Loop, case: Case, assume_steps_alike: bool) -> Loop:
@@ -27,12 +23,12 @@ def with_known_traits(loop: Loop, case: Case, assume_steps_alike: bool) -> Loop:
         loop = replace(loop, steps_alike_from=max(recipe.steps_alike_from, least))
     if not is_preset:
         if assume_steps_alike and is_from_hub(case.model):  # a search makes many such runs
-            loop = replace(loop, preloads=PRELOADS_OF_TRANSFORMERS)
+            loop = replace(loop, preloads=transformers.LIBRARY.preloads)
         return replace(loop, unless_by_chance=not assume_steps_alike)
     has_grad_scaler = DTYPES[case.dtype].autocast == "float16"  # it reads whether to step
     expects_reads = recipe.steps_alike_from is None or has_grad_scaler or case.world_size > 1
-    preloads = {Preload.TRITON} if recipe.uses_triton else set()
-    for package in (recipe.package, QUANTIZED_WEIGHTS.get(case.weights, "")):
-        preloads |= _PRELOADS_OF_A_PACKAGE.get(package, set())
-    in_order = tuple(each for each in Preload if each in preloads)
-    return replace(loop, expects_reads=expects_reads, preloads=in_order)
+    used = recipe.package, QUANTIZED_WEIGHTS.get(case.weights), recipe.uses_triton and "triton"
+    preloads = (
+        each for library in libraries() if library.name in used for each in library.preloads
+    )
+    return replace(loop, expects_reads=expects_reads, preloads=tuple(dict.fromkeys(preloads)))

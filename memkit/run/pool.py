@@ -1,46 +1,48 @@
-"""Queues jobs for workers, and decides which one starts next: one to a core, and one to a GPU."""
+"""Queues jobs, and decides which one starts next: one to a core, and one to a GPU."""
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
-import sys
+import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from filelock import BaseFileLock
 
 from memkit.backends.cards import try_to_claim
 from memkit.backends.selection import Backend, usable_cores
-from memkit.run.launch.fork import ServerConnection
-from memkit.run.results import unstarted_result
-from memkit.run.scripts import ScriptRun
-from memkit.worker.protocol import Job, Result, Script
+from memkit.records.caveats import Caveat
+from memkit.run.launch.combining import unstarted_result
+from memkit.worker.protocol import Job, Result
 
-_SERVERS_KEPT = 2  # of a kind, so that trying a variable and going back costs one start, not two
 _CARD_CHECK_SECONDS = 0.5
+INTERRUPTED = Result("error", "it was interrupted")
+
+
+class Launcher(Protocol):
+    """Starts the jobs of one Run: see launch/. `kill` and `pass_on` may come from any thread."""
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether its jobs would meet in a file, so that they must run one at a time."""
+
+    def start(self, job: Job, on_result: Callable[[Result], None]) -> None: ...
+    def kill(self) -> None: ...
+    def pass_on(self, number: signal.Signals) -> None: ...
+    def close(self) -> list[Caveat]: ...
 
 
 @dataclass(eq=False)
 class Submission:
-    """`on_result` is called once, on any thread, unless the job is withdrawn before it starts."""
-
     job: Job
-    environment: Mapping[str, str]
-    on_result: Callable[[Result], None]
-    script: ScriptRun | None = None  # a command needs no server
-    kill: Callable[[], None] | None = None  # once it has started
+    launcher: Launcher
+    result: Future[Result] = field(default_factory=Future)
     claims: list[BaseFileLock] = field(default_factory=list)
-
-    @property
-    def server_kind(self) -> tuple[str, bool]:
-        """Preloads get a server of their own, so that no other workload depends on them."""
-        if isinstance(self.job.workload, Script):
-            return "none", False
-        return self.job.backend.name, bool(self.job.workload.preloads)
 
     def release_card(self) -> None:
         while self.claims:
@@ -52,40 +54,41 @@ class Pool:
         self.lock = threading.RLock()
         self._waiting: deque[Submission] = deque()
         self._running: list[Submission] = []
-        # By kind, with their environments; the last used comes first.
-        self._servers: dict[object, list[tuple[Mapping[str, str], ServerConnection]]] = {}
         self._card_check: threading.Timer | None = None
         self._is_shut_down = False
 
-    def submit(self, submission: Submission, urgent: bool = False) -> None:
+    def submit(self, submission: Submission, urgent: bool = False) -> Future[Result]:
         with self.lock:
             if urgent:
                 self._waiting.appendleft(submission)
             else:
                 self._waiting.append(submission)
             self._start_what_fits()
+        return submission.result
 
-    def hurry(self, submission: Submission) -> None:
-        """Moves it to the front, if it is still waiting."""
+    def is_waiting(self, launcher: Launcher) -> bool:
+        return bool(self._waiting_for(launcher))
+
+    def _waiting_for(self, launcher: Launcher) -> list[Submission]:
+        return [each for each in list(self._waiting) if each.launcher is launcher]
+
+    def hurry(self, launcher: Launcher) -> None:
+        """Moves its jobs to the front."""
         with self.lock:
-            if submission in self._waiting:
+            for submission in self._waiting_for(launcher):
                 self._waiting.remove(submission)
                 self.submit(submission, urgent=True)
 
-    def withdraw(self, submission: Submission) -> None:
-        """Takes it from the queue, or has its worker killed."""
+    def withdraw(self, launcher: Launcher) -> None:
+        """Takes its jobs from the queue, and kills those that have started."""
         with self.lock:
-            if submission in self._waiting:
+            launcher.kill()
+            for submission in self._waiting_for(launcher):
                 self._waiting.remove(submission)
-            elif submission in self._running and submission.kill is not None:
-                submission.kill()
+                submission.result.set_result(INTERRUPTED)
 
     def shut_down(self) -> None:
-        with self.lock:
-            self._is_shut_down = True
-            servers = [server for known in self._servers.values() for _, server in known]
-        for server in servers:
-            server.shut_down()
+        self._is_shut_down = True
 
     def _start_what_fits(self) -> None:
         """In the queue's order, but a backend that is full holds up no other."""
@@ -103,7 +106,7 @@ class Pool:
             except OSError as error:
                 self._waiting.remove(submission)
                 submission.release_card()
-                submission.on_result(unstarted_result(error))
+                submission.result.set_result(unstarted_result(error))
 
     def _has_room(self, backend: Backend) -> bool:
         most = _most_workers(backend)
@@ -113,7 +116,9 @@ class Pool:
     def _claim_a_card(self, submission: Submission) -> bool:
         """True also if it needs none. Another of memkit's runs on this machine may hold them."""
         cards = submission.job.backend.cards
-        is_script = isinstance(submission.job.workload, Script)  # it may use all of them
+        is_script = submission.job.command is not None  # it may use all of them
+        if is_script and "LOCAL_RANK" in os.environ:  # memkit is one rank, and its siblings do too
+            return True
         for card in cards:
             if claim := try_to_claim(card.uuid):
                 submission.claims.append(claim)
@@ -135,46 +140,16 @@ class Pool:
             self._start_what_fits()
 
     def _start(self, submission: Submission) -> None:
-        if submission.script is not None:
-            submission.kill = submission.script.kill
-            submission.script.run_in_background(functools.partial(self._finish, submission, None))
-        while submission.kill is None:  # a server may end just as it is chosen
-            server = self._server_for(submission)
-            on_result = functools.partial(self._finish, submission, server)
-            submission.kill = server.run(submission.job, on_result)
+        submission.launcher.start(submission.job, functools.partial(self._finish, submission))
         self._waiting.remove(submission)
         self._running.append(submission)
 
-    def _server_for(self, submission: Submission) -> ServerConnection:
-        known = self._servers.setdefault(submission.server_kind, [])
-        known[:] = [(used, server) for used, server in known if server.failure is None]
-        wanted = submission.environment
-        server = next((server for used, server in known if used == wanted), None)
-        server = server or ServerConnection(submission.job.backend.name, wanted)
-        known[:] = [(wanted, server), *(pair for pair in known if pair[1] is not server)]
-        while len(known) > _SERVERS_KEPT:
-            known.pop()[1].retire()
-        return server
-
-    def _finish(
-        self, submission: Submission, server: ServerConnection | None, result: Result
-    ) -> None:
+    def _finish(self, submission: Submission, result: Result) -> None:
         with self.lock:
             self._running.remove(submission)
             submission.release_card()
-            ended = [submission]
-            if server and server.failure is not None and not server.has_started_a_worker:
-                ended += self._take_all_like(submission)  # their server could not start either
-            for each in ended:
-                each.on_result(result)  # first, so that a rerun gets the place that was freed
+            submission.result.set_result(result)
             self._start_what_fits()
-
-    def _take_all_like(self, submission: Submission) -> list[Submission]:
-        server = submission.server_kind, submission.environment
-        alike = [each for each in self._waiting if (each.server_kind, each.environment) == server]
-        for each in alike:
-            self._waiting.remove(each)
-        return alike
 
 
 @functools.cache
@@ -183,20 +158,11 @@ def _most_workers(backend: Backend) -> int:
     return backend.parallel_workers()
 
 
-_pool = Pool()
-
-
 def shared_pool() -> Pool:
-    """The one of this process."""
-    return _pool
+    """The one of this process. A fork has none of its threads, and so gets its own."""
+    return _pool_of(os.getpid())
 
 
-def _start_afresh() -> None:
-    global _pool
-    _pool = Pool()
-
-
-atexit.register(lambda: _pool.shut_down())
-if sys.platform != "win32":
-    # A fork of the caller has no listening threads, so it starts its own servers.
-    os.register_at_fork(after_in_child=_start_afresh)
+@functools.cache
+def _pool_of(pid: int) -> Pool:
+    return Pool()

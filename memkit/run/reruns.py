@@ -2,109 +2,122 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 from memkit.backends.selection import on_null, select_backend
 from memkit.catalog.gpus import LARGEST_MEMORY, gpu_profiles
 from memkit.common.errors import BackendUnavailableError
+from memkit.common.sizes import format_bytes
 from memkit.records.caveats import Caveat, CaveatKind
-from memkit.records.measurement import short_message
-from memkit.worker.protocol import Job, RerunReason, Result, Script
+from memkit.records.measurement import Verdict, short_message
+from memkit.run.results import to_measurement
+from memkit.worker.protocol import Job, RerunReason, Result
 
+Execute = Callable[[Job], Result]
 _STEPS_TO_SETTLE = 3
 
 
-def next_job(job: Job, result: Result, may_repeat: bool = True) -> Job | None:
-    """None if the result stands. Each reason leads to one rerun at most, or one for each card.
-
-    Without `may_repeat`, only a missing figure is worth it, as for a script at a terminal. Raises
-    BackendUnavailableError if the rerun needs the null backend, and that cannot run.
-    """
-    if RerunReason.NEED_IS_KNOWN in job.rerun_for:
-        return _on_the_next_card(job) if result.status in ("oom", "unsupported") else None
-    for reason in result.rerun_reasons:
-        is_allowed = may_repeat or reason is RerunReason.OUT_OF_MEMORY
-        if is_allowed and reason not in job.rerun_for and (again := _job_for(reason, job, result)):
-            return replace(again, rerun_for=(*job.rerun_for, reason))
-    if RerunReason.OUT_OF_MEMORY in job.rerun_for and result.memory is not None:
-        need = result.memory.peak_allocated + (result.workspace_allowance or 0)
-        cards = tuple(card for card in job.larger_cards if card.memory - card.context >= need)
-        return _on_the_next_card(replace(job, larger_cards=cards))
-    return None
-
-
-def _job_for(reason: RerunReason, job: Job, result: Result) -> Job | None:
-    if reason is RerunReason.OUT_OF_MEMORY:
-        is_wanted = job.explain_oom and job.backend.card is not None
-        return _without_a_limit(job, result.finished_steps) if is_wanted else None
-    if isinstance(job.workload, Script) and job.backend.capabilities.runs_kernels:
-        return None  # it would write its real files twice
-    if reason is RerunReason.SKIPPED_WORK_WAS_NEEDED and job.skip_unused_work:
-        return replace(job, skip_unused_work=False)
-    if reason is RerunReason.COLD_COMPILE:
-        return job  # the cache is filled now, so this gives what every later run gives
-    return None
+def with_reruns(job: Job, result: Result, execute: Execute) -> Result:
+    """What is reported of a job whose first run gave `result`."""
+    # A command at a terminal has shown its output, and one outside the sandbox has written files.
+    may_repeat = not job.has_terminal and (job.command is None or job.is_sandboxed)
+    job, handled = replace(job, has_terminal=False), set[RerunReason]()
+    while may_repeat and (reasons := [r for r in result.rerun_reasons if r not in handled]):
+        handled.add(reasons[0])
+        if reasons[0] is RerunReason.COLD_COMPILE:
+            result = execute(job)  # the cache is filled now, so this gives what later runs give
+        elif job.skip_unused_work:
+            result = execute(job := replace(job, skip_unused_work=False))
+    if result.status == "oom" and job.explain_oom and job.backend.card is not None:
+        return _with_its_need(job, result, execute)
+    if job.sets_allowances_aside:
+        return _with_allowances_set_aside(job, result, execute)
+    return result
 
 
-def _without_a_limit(job: Job, finished_steps: int) -> Job:
-    """On a null card that cannot be filled."""
-    workload, memory = job.workload, job.backend.gpu_memory or 0
-    if isinstance(workload, Script):
-        workload = steps_to_settle(workload, finished_steps)
-    larger = (card for card in gpu_profiles() if card.memory > memory)
+def as_a_trial(job: Job, result: Result, memory: int | None = None) -> Job:
+    """On a null card, of that size. After an OOM, a command goes a little further than it came."""
+    workload = job.workload
+    if job.command and result.status == "oom":
+        further = result.finished_steps + _STEPS_TO_SETTLE
+        workload = replace(workload, steps=min(workload.steps or further, further))
+    backend = on_null(job.backend, memory)
     return replace(
         job,
         workload=workload,
-        backend=on_null(job.backend, LARGEST_MEMORY),
-        card=None,
+        backend=backend,
         count_memory=True,
         time_steps=False,
-        larger_cards=tuple(sorted(larger, key=lambda card: card.memory)),
+        explain_oom=False,
+        has_terminal=False,
     )
 
 
-def steps_to_settle(script: Script, finished_steps: int) -> Script:
-    """A little further than it came before it ran out of memory."""
-    further = finished_steps + _STEPS_TO_SETTLE
-    return replace(script, steps=min(script.steps or further, further))
+def run_again(job: Job, execute: Execute) -> Result:
+    return with_reruns(job, execute(job), execute)
 
 
-def _on_the_next_card(job: Job) -> Job | None:
+def _with_its_need(job: Job, result: Result, execute: Execute) -> Result:
+    try:
+        roomy = as_a_trial(job, result, LARGEST_MEMORY)
+    except BackendUnavailableError:
+        return _with_unknown_need(result, "the null backend cannot run here")
+    whole = run_again(roomy, execute)
+    if whole.memory is None:
+        return _with_unknown_need(result, short_message(whole.message))
+    need = whole.memory.peak_allocated + (whole.memory.other.workspace_allowance or 0)
+    trial = replace(
+        roomy, attribute=False, snapshot=False, skip_unused_work=False, sets_allowances_aside=True
+    )
+    smallest = _smallest_card(trial, need, job.backend.gpu_memory or 0, execute)
+    return replace(
+        result,
+        need=whole.memory,
+        observed=whole.observed,
+        caveats=whole.caveats,
+        smallest_gpu=smallest,
+    )
+
+
+def _smallest_card(job: Job, need: int, too_small: int, execute: Execute) -> str | None:
     """Only a run can tell: another card has other kernels, and may fragment."""
-    for tried, card in enumerate(job.larger_cards, 1):
-        with suppress(BackendUnavailableError):  # this torch has no kernels for it
-            return replace(
-                job,
-                backend=select_backend(gpu=card.key),
-                larger_cards=job.larger_cards[tried:],
-                rerun_for=(*job.rerun_for, RerunReason.NEED_IS_KNOWN),
-                attribute=False,
-                snapshot=False,
-                skip_unused_work=False,
-            )
+    for card in sorted(gpu_profiles(), key=lambda card: card.memory):
+        if card.memory > too_small and card.memory - card.context >= need:
+            with suppress(BackendUnavailableError):  # this torch has no kernels for it
+                trial = replace(job, backend=select_backend(gpu=card.key))
+                ran = to_measurement(trial, run_again(trial, execute))
+                if ran.has_fitted:
+                    return card.key
+                if ran.verdict is None and ran.status != "unsupported":
+                    break
     return None
 
 
-def after_rerun(earlier: Result, rerun: Job, later: Result) -> Result:
-    """What is reported. A rerun replaces the result, unless it only explains an OOM."""
-    if RerunReason.NEED_IS_KNOWN in rerun.rerun_for:
-        fits = later.status == "ok"
-        return replace(earlier, smallest_gpu=rerun.backend.gpu_name) if fits else earlier
-    if RerunReason.OUT_OF_MEMORY not in rerun.rerun_for:
-        return later
-    if later.memory is None:
-        return with_unknown_need(earlier, short_message(later.message))
-    return replace(
-        earlier,
-        need=later.memory,
-        workspace_allowance=later.workspace_allowance,
-        largest_workspace=later.largest_workspace,
-        observed=later.observed,
-        caveats=later.caveats,
-    )
-
-
-def with_unknown_need(result: Result, reason: str) -> Result:
+def _with_unknown_need(result: Result, reason: str) -> Result:
     note = Caveat(CaveatKind.NO_NEED, f"how much it needs is not known: {reason}")
     return replace(result, caveats=(*result.caveats, note))
+
+
+def _with_allowances_set_aside(job: Job, result: Result, execute: Execute) -> Result:
+    """Finds out whether a run has room for its allowances, by taking them off the card.
+
+    Headroom alone cannot tell. The allocator keeps freed blocks while there is room, and cuDNN's
+    workspaces can double what it reserves that way; it gives them back when memory is short.
+    """
+    first, card = to_measurement(job, result), job.backend.card
+    if card is None or first.verdict is not Verdict.UNCERTAIN or first.objection:
+        return result
+    memory = card.memory - first.allowances
+    least = max((first.peak_allocated or 0) - (first.largest_workspace or 0), 1)
+    if least + card.context > memory:
+        return result
+    second = execute(as_a_trial(job, result, memory))
+    note = Caveat(
+        CaveatKind.SET_ASIDE,
+        f"measured with the allowances, {format_bytes(first.allowances)}, taken off the card; with "
+        "all of it, torch reserves more and may take larger workspaces",
+    )
+    second = replace(second, caveats=(*second.caveats, note))
+    return second if to_measurement(job, second).has_fitted else result

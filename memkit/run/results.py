@@ -1,33 +1,33 @@
-"""Makes a Measurement of a Result, and a Result of a process that left none."""
+"""Makes a Measurement of a Result."""
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 import linecache
 import os
-import tempfile
+import platform
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from memkit.backends.selection import Backend
-from memkit.common.processes import describe_exit
+from memkit._version import __version__
+from memkit.backends.installed import allocator_settings, installed_torch, library_versions
+from memkit.backends.null.toolchain import cudnn_version
 from memkit.common.writing import (
     check_writable,
-    full_disk_advice,
-    is_disk_full,
-    says_disk_is_full,
     write_atomically,
 )
-from memkit.records.attribution import Alive, AtOom, Attribution, Line
-from memkit.records.case import Case
+from memkit.records.attribution import Alive, AtOom, Attribution, Line, package_of
 from memkit.records.measurement import Environment, Measurement
-from memkit.records.work import StepTrace
-from memkit.run.packages import with_package_versions
 from memkit.timing.step_time import estimate_seconds
-from memkit.worker.protocol import OUTPUT_FILE, Job, Result, Script, timeout_advice
+from memkit.worker.protocol import Job, Result
 
 FilePath = str | os.PathLike[str]
+# Outside torch's allocator. The least and the most in the public reports of docs/backends.md.
+_NCCL_BUFFERS = (544 * 10**6, 3300 * 10**6)
 _PICKLE_START = b"\x80"
-_KEPT_OUTPUT = 64 * 1024
+_RECORDED_ELSEWHERE = ("torch", "memkit")
 
 
 def check_snapshot(path: FilePath | None, attribute: bool) -> None:
@@ -37,37 +37,31 @@ def check_snapshot(path: FilePath | None, attribute: bool) -> None:
         check_writable(Path(path), "a snapshot", _PICKLE_START)
 
 
-def to_measurement(
-    result: Result,
-    backend: Backend,
-    environment: Environment,
-    snapshot: FilePath | None,
-    case: Case | None = None,
-) -> Measurement:
+def to_measurement(job: Job, result: Result, snapshot: FilePath | None = None) -> Measurement:
     """Also writes the snapshot, if one was asked for and made."""
-    environment = replace(environment, start_method=result.start_method)
-    if result.allocator_settings is not None:
-        environment = replace(environment, allocator_settings=result.allocator_settings)
+    memory = result.memory or result.need
+    peaks = tuple(rank.memory.peak_allocated for rank in result.ranks if rank.memory)
     measurement = Measurement(
         status=result.status,
         message=result.message,
-        case=case,
-        environment=environment,
+        case=None if job.command else job.loop.case,
+        coverage=result.coverage,
+        environment=_environment(job, result),
         peak_rss=result.peak_rss,
         step_seconds=result.step_seconds,
         worker_seconds=result.seconds,
-        workspace_allowance=result.workspace_allowance,
-        largest_workspace=result.largest_workspace,
+        workspace_allowance=memory.other.workspace_allowance if memory else None,
+        largest_workspace=memory.other.largest_workspace if memory else None,
         needed_allocated=result.need.peak_allocated if result.need else None,
         smallest_gpu=result.smallest_gpu,
         advice=result.advice,
         at_oom=_oom_with_code(result.at_oom) if result.at_oom else None,
-        rank_peaks=result.rank_peaks,
+        rank_peaks=peaks if len(peaks) > 1 and result.status == "ok" else None,
         observed=result.observed,
         metrics=result.metrics,
         caveats=result.caveats,
     )
-    if (memory := result.memory or result.need) is None:
+    if memory is None:
         return measurement
     if memory.snapshot and snapshot is not None:
         write_atomically(Path(snapshot), memory.snapshot)
@@ -82,58 +76,50 @@ def to_measurement(
         measurement = with_package_versions(measurement)
     if result.memory is None:  # a run that did not fit has no peaks
         return measurement
+    played = job.backend.profile  # where kernels run, steps are timed instead
     return replace(
         measurement,
         peak_allocated=memory.peak_allocated,
         peak_reserved=memory.peak_reserved,
         steady_peak_allocated=memory.steady_peak_allocated,
         phase_peaks=memory.phase_peaks,
-        peak_pinned=memory.peak_pinned,
-        peak_managed=memory.peak_managed,
-        peak_host_tensors=memory.peak_host_tensors,
+        peak_pinned=memory.other.peak_pinned,
+        peak_managed=memory.other.peak_managed,
+        peak_host_tensors=memory.other.peak_host_tensors,
         work=result.trace.total() if result.trace else None,
-        estimated_step_seconds=_estimate(result.trace, backend),
+        estimated_step_seconds=estimate_seconds(result.trace, played)
+        if result.trace and played
+        else None,
     )
 
 
-def _estimate(trace: StepTrace | None, backend: Backend) -> float | None:
-    """Only for a card that is played. Where kernels run, steps are timed."""
-    if trace is None or backend.card is None or backend.capabilities.runs_kernels:
-        return None
-    return estimate_seconds(trace, backend.card)
-
-
-def missing_result(job: Job, folder: Path, exit_code: int, timed_out: bool) -> Result:
-    """For a process that ended without writing one."""
-    if timed_out and job.timeout is not None:
-        return Result("timeout", f"no result after {job.timeout:g} s; {timeout_advice(job)}")
-    if is_disk_full(folder):
-        return _no_room()
-    if isinstance(job.workload, Script):
-        if exit_code == 0:  # a shell or a launcher has gone on without it
-            return Result("crashed", "a process that used the GPU was killed, and left no figure")
-        ending = describe_exit(exit_code)
-        return Result("crashed", f"the script {ending} before it could be measured")
-    return Result("crashed", f"the worker {describe_exit(exit_code)}")
-
-
-def last_output(folder: Path) -> str:
-    try:
-        with (folder / OUTPUT_FILE).open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _KEPT_OUTPUT))
-            return file.read(_KEPT_OUTPUT).decode(errors="replace")
-    except OSError:
-        return ""
-
-
-def unstarted_result(error: OSError) -> Result:
-    if says_disk_is_full(error):
-        return _no_room()
-    return Result("error", f"no worker could be started: {error}")
-
-
-def _no_room() -> Result:
-    return Result("error", full_disk_advice(tempfile.gettempdir(), "TMPDIR"))
+def _environment(job: Job, result: Result) -> Environment:
+    backend, torch, warmup = job.backend, installed_torch(), job.workload.warmup
+    if job.command:  # it may have made fewer steps than were asked for
+        warmup = min(warmup, result.finished_steps)
+        steps, world_size = result.finished_steps - warmup, result.world_size or 1
+    else:
+        steps, world_size = job.loop.steps, job.loop.case.world_size if job.loop.case else 1
+    settings = result.allocator_settings
+    return Environment(
+        backend=backend.name,
+        backend_reason=backend.reason,
+        gpu=backend.gpu_name,
+        gpu_memory=backend.gpu_memory,
+        context_allowance=backend.card.context if backend.card else None,
+        nccl_allowance=_NCCL_BUFFERS if backend.card and world_size > 1 else None,
+        memkit=__version__,
+        python=platform.python_version(),
+        torch=torch.version,
+        cuda=torch.cuda,
+        cudnn=cudnn_version() if backend.card else None,
+        libraries={name: version for name, version in library_versions().items() if version},
+        allocator_settings=allocator_settings() if settings is None else settings,
+        warmup=warmup,
+        steps=steps,
+        world_size=world_size,
+        start_method=result.start_method,
+    )
 
 
 def _with_code(attribution: Attribution) -> Attribution:
@@ -158,3 +144,36 @@ def _filled_lines(lines: tuple[Line, ...]) -> tuple[Line, ...]:
         replace(line, code=line.code or linecache.getline(line.file, line.number).strip())
         for line in lines
     )
+
+
+def with_package_versions(result: Measurement) -> Measurement:
+    """Adds each package that holds memory to `libraries`. For the process that has measured."""
+    if result.attribution is None:
+        return result
+    peaks = filter(None, (result.attribution.peak, result.attribution.steady))
+    libraries = dict(result.environment.libraries)
+    for file in sorted({line.file for alive in peaks for line in alive.library_lines}):
+        package = package_of(file)
+        is_new = package not in libraries and package not in _RECORDED_ELSEWHERE
+        if is_new and package.isidentifier() and (version := _version(package, file)):
+            libraries[package] = version
+    return replace(result, environment=replace(result.environment, libraries=libraries))
+
+
+@functools.cache
+def _version(package: str, file: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        pass  # its distribution has another name, or several share the package
+    for name in _distributions().get(package, ()):
+        distribution = importlib.metadata.distribution(name)
+        if distribution.files is None or PurePath(file) in distribution.files:
+            return distribution.version
+    return None
+
+
+@functools.cache
+def _distributions() -> Mapping[str, list[str]]:
+    """Takes about a second, since it reads every distribution's list of files."""
+    return importlib.metadata.packages_distributions()

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from memkit.backends.selection import Backend
-from memkit.common.errors import BackendUnavailableError, check_count, check_timeout
+from memkit.catalog.gpus import LARGEST_MEMORY
+from memkit.common.errors import check_count, check_timeout
 from memkit.records.case import Case, with_input_size
 from memkit.records.command import Command
 from memkit.records.measurement import Measurement
 from memkit.run.advice import advise, check_advisable
 from memkit.run.known_cases import with_known_traits
-from memkit.run.launch.environment import (
-    describe_environment,
-    describe_script_run,
-    worker_variables,
-)
-from memkit.run.launch.fork import start_method
+from memkit.run.launch.command import CommandLauncher
+from memkit.run.launch.fork import ForkLauncher
 from memkit.run.pickling import pickle_workload
-from memkit.run.pool import Submission, shared_pool
-from memkit.run.reruns import after_rerun, next_job, with_unknown_need
+from memkit.run.pool import INTERRUPTED, Launcher, Submission, shared_pool
+from memkit.run.reruns import run_again, with_reruns
 from memkit.run.results import FilePath, check_snapshot, to_measurement
-from memkit.run.scripts import ScriptRun
 from memkit.worker.protocol import WORKER_VARIABLE, Job, Loop, Result, Script
 
 if TYPE_CHECKING:
@@ -48,6 +46,7 @@ class Schedule:
     attribute: bool = True
     snapshot: FilePath | None = None
     explain_oom: bool = True
+    sets_allowances_aside: bool = False
     advise: bool = False
     keep_logs: bool = True  # the new files of a command
 
@@ -58,107 +57,199 @@ class Schedule:
 
 
 class Run:
-    """A job that counts memory and, on a real GPU, one that times the steps."""
+    """A first job in the pool, and then, on a thread, whatever follows from its result.
+
+    A Script or a Loop has its own steps, and takes the rest from the schedule. With `say`, a
+    command has the terminal, and further runs are announced.
+    """
 
     def __init__(
-        self, workload: Workload, schedule: Schedule, assume_steps_alike: bool = False
+        self,
+        workload: Workload | Script | Loop,
+        schedule: Schedule,
+        assume_steps_alike: bool = False,
+        say: Callable[[str], None] | None = None,
     ) -> None:
         """`assume_steps_alike` lets even a Hugging Face model that skips layers end early."""
-        _check_workload(workload)
-        self._case = with_input_size(workload) if isinstance(workload, Case) else None
-        self._schedule, self._assume_steps_alike = schedule, assume_steps_alike
-        self._work: Loop | Script
-        if isinstance(workload, Command):
-            self._work = Script(
-                workload,
-                schedule.warmup + schedule.steps,
-                schedule.warmup,
-                keep_logs=schedule.keep_logs,
-            )
-        else:
-            self._work = Loop(pickle_workload(workload), schedule.warmup, schedule.steps)
-        self._jobs: list[QueuedJob] = []
+        self._work, self._schedule = _as_work(workload, schedule), schedule
+        self._assume_steps_alike, self._say = assume_steps_alike, say
+        self._pool = shared_pool()
+        self._launcher: Launcher | None = None
+        self._outcome: Future[Result] = Future()
+        self._is_interrupted = False
+        self.jobs_run = 1
 
     @property
     def identity(self) -> Hashable:
         """Equal for runs of the same workload and schedule."""
-        return self._case or self._work, self._schedule
+        return getattr(self._work, "case", None) or self._work, self._schedule
 
-    def start(self, backend: Backend) -> None:
-        schedule, ranks = self._schedule, self._case.world_size if self._case else 1
-        can = backend.capabilities
+    def start(self, backend: Backend) -> Self:
+        schedule, can = self._schedule, backend.capabilities
         check_snapshot(schedule.snapshot, schedule.attribute and can.has_history)
         if schedule.advise:
             check_advisable(backend)
-        self._environment = describe_environment(backend, schedule.warmup, schedule.steps, ranks)
-        work, is_script = self._work, isinstance(self._work, Script)
-        # Where kernels run, every step is timed, and what a process has loaded shows in its RSS.
-        if self._case is not None and isinstance(work, Loop) and not can.runs_kernels:
-            work = with_known_traits(work, self._case, self._assume_steps_alike)
-        counting = Job(
-            work,
+        job = Job(
+            self._work,
             backend,
             schedule.timeout,
             attribute=schedule.attribute,
             snapshot=schedule.snapshot is not None,
-            skip_unused_work=not is_script,
             explain_oom=schedule.explain_oom,
-            advise=schedule.advise,
+            sets_allowances_aside=schedule.sets_allowances_aside,
+            has_terminal=self._say is not None,
             import_path=tuple(sys.path),
         )
-        # A lone rank sends nothing, so its time is wrong. A script's steps hold other work.
-        if not can.runs_kernels or ranks > 1 or is_script:
-            jobs = [counting]
-        elif can.measures_vram:  # what the first pass leaves on the card could fail the second
-            jobs = [
-                counting,
-                replace(counting, count_memory=False, time_steps=True, explain_oom=False),
-            ]
-        else:
-            jobs = [replace(counting, time_steps=True)]
-        self._jobs = [QueuedJob(job) for job in jobs]
+        self._is_timed_apart = False
+        if job.command is None:  # a script's steps hold other work, and are not timed
+            job, case = replace(job, skip_unused_work=True), job.loop.case
+            # Where kernels run, each step is timed, and what a process has loaded is in its RSS.
+            if case and not can.runs_kernels:
+                job = replace(
+                    job, workload=with_known_traits(job.loop, case, self._assume_steps_alike)
+                )
+            elif can.runs_kernels and not (
+                case and case.world_size > 1
+            ):  # a lone rank sends nothing
+                # What the first pass leaves on a card could fail the second.
+                self._is_timed_apart = can.measures_vram
+                job = replace(job, time_steps=not can.measures_vram)
+        self.job, self._launcher = job, launcher_for(job)
+        self._pool.submit(Submission(job, self._launcher)).add_done_callback(self._start_thread)
+        return self
 
     @property
     def is_done(self) -> bool:
-        if not self._jobs or (counted := self._jobs[0].result) is None:
-            return False
-        return counted.status != "ok" or all(job.result is not None for job in self._jobs)
+        return self._outcome.done()
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._launcher is not None and self._pool.is_waiting(self._launcher)
 
     def hurry(self) -> None:
         """Puts it before all runs that have not started."""
-        for job in reversed(self._jobs):
-            job.hurry()
+        if self._launcher:
+            self._pool.hurry(self._launcher)
 
     def cancel(self) -> None:
-        """Returns once its workers are gone."""
-        for job in reversed(self._jobs):
-            job.cancel()
+        """Returns once its processes are gone."""
+        if self._launcher and not self.is_done:
+            self._kill()
+            wait([self._outcome], _KILL_SECONDS)
 
-    def wait(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def pass_on(self, number: signal.Signals) -> None:
+        """The script decides what to do about it. A second Ctrl-C ends it."""
+        is_second, self._is_interrupted = self._is_interrupted, True
+        if self.is_waiting or (is_second and number == signal.SIGINT):
+            self._kill()
+        elif self._launcher:
+            self._launcher.pass_on(number)
+
+    def wait(self, meanwhile: Callable[[], None] = lambda: None) -> Result:
         """Calls `meanwhile` a few times a second."""
-        for job in self._jobs:
-            if job.wait(meanwhile).status != "ok":
-                return
+        while not wait([self._outcome], _WAIT_SECONDS).done:
+            meanwhile()
+        return self._outcome.result()
 
     def result(self, quiet: bool = False) -> Measurement:
-        """Waits for the workers, and passes on what the workload printed."""
-        result = self._jobs[0].wait()
-        if result.status == "ok" and len(self._jobs) > 1:
-            timed = self._jobs[1].wait()
-            both = replace(result, step_seconds=timed.step_seconds, peak_rss=timed.peak_rss)
-            result = both if timed.status == "ok" else timed
-        self.cancel()
-        if self._schedule.advise and isinstance(self._work, Loop):  # a command's run does so itself
-            result = replace(result, advice=advise(self._jobs[0].job, result, _run_all))
+        """Waits for it, and passes on what the workload printed."""
+        try:
+            result = self.wait()
+        finally:
+            self.cancel()
         if not quiet:
             with suppress(UnicodeError):
                 sys.stderr.write(result.output)
-        if isinstance(self._work, Script):
-            self._environment = describe_script_run(self._jobs[0].job, result)
-        backend = self._jobs[0].job.backend
-        return to_measurement(
-            result, backend, self._environment, self._schedule.snapshot, self._case
+        return to_measurement(self.job, result, self._schedule.snapshot)
+
+    def _kill(self) -> None:
+        assert self._launcher
+        with self._pool.lock:
+            self._is_interrupted = True
+            self._pool.withdraw(self._launcher)
+
+    def _start_thread(self, first: Future[Result]) -> None:
+        def work() -> None:
+            assert self._launcher
+            try:
+                try:
+                    result = self._follow_up(first.result())
+                finally:
+                    caveats = self._launcher.close()
+                self._outcome.set_result(replace(result, caveats=(*result.caveats, *caveats)))
+            except Exception as error:  # or whoever waits would do so for ever
+                self._outcome.set_exception(error)
+
+        threading.Thread(target=work, name="memkit-run", daemon=True).start()
+
+    def _follow_up(self, first: Result) -> Result:
+        job, result = self.job, with_reruns(self.job, first, self._execute)
+        if result.status == "ok" and self._is_timed_apart:
+            timing = replace(job, count_memory=False, time_steps=True, explain_oom=False)
+            timed = run_again(timing, self._execute)
+            both = replace(result, step_seconds=timed.step_seconds, peak_rss=timed.peak_rss)
+            result = both if timed.status == "ok" else timed
+        if self._schedule.advise and not self._is_interrupted:
+            advice = advise(job, result, self._try_all)
+            result = replace(result, advice=None if self._is_interrupted else advice)
+        return result
+
+    def _try_all(self, jobs: Sequence[Job]) -> list[Result]:
+        assert self._launcher
+        with ThreadPoolExecutor(
+            1 if self._launcher.shares_files else len(jobs), "memkit"
+        ) as threads:
+            return list(threads.map(lambda job: run_again(job, self._execute), jobs))
+
+    def _execute(self, job: Job) -> Result:
+        assert self._launcher
+        with self._pool.lock:
+            if self._is_interrupted:
+                return INTERRUPTED
+            if self._say:
+                self._say(_announcement(job))
+            self.jobs_run += 1
+            result = self._pool.submit(Submission(job, self._launcher), urgent=True)
+        return result.result()
+
+
+def run_job(job: Job) -> Result:
+    """With its reruns, for a job that no Schedule describes."""
+    launcher = launcher_for(job)
+    try:
+        return run_again(
+            job, lambda each: shared_pool().submit(Submission(each, launcher)).result()
         )
+    finally:
+        launcher.close()
+
+
+def launcher_for(job: Job) -> Launcher:
+    if WORKER_VARIABLE in os.environ:
+        raise RuntimeError(
+            "a measurement was started inside a worker; if your module does so on import, "
+            "move the call under `if __name__ == '__main__':`"
+        )
+    return CommandLauncher(job) if job.command else ForkLauncher(job)
+
+
+def _announcement(job: Job) -> str:
+    if job.changes:
+        return f"trying {' and '.join(change.title for change in job.changes)}"
+    if job.backend.gpu_memory == LARGEST_MEMORY:
+        return "it does not fit; running its first steps again on a null card without a limit"
+    return f"running it again on a null {job.backend.gpu_name}"
+
+
+def _as_work(workload: Workload | Script | Loop, schedule: Schedule) -> Script | Loop:
+    if isinstance(workload, Script | Loop):
+        return workload
+    if isinstance(workload, Command):
+        steps = schedule.warmup + schedule.steps
+        return Script(workload, steps, schedule.warmup, keep_logs=schedule.keep_logs)
+    _check_workload(workload)
+    case = with_input_size(workload) if isinstance(workload, Case) else None
+    return Loop(pickle_workload(workload), schedule.warmup, schedule.steps, case=case)
 
 
 def _check_workload(workload: object) -> None:
@@ -176,80 +267,3 @@ def _check_workload(workload: object) -> None:
             "a workload is a memkit.Case, a memkit.Command or a function `device -> step`, "
             f"not {workload!r}"
         )
-
-
-def run_quietly(workload: Workload, schedule: Schedule, backend: Backend) -> Measurement:
-    """Without passing on what the workload prints."""
-    run = Run(workload, schedule)
-    run.start(backend)
-    try:
-        return run.result(quiet=True)
-    finally:
-        run.cancel()
-
-
-def _run_all(jobs: Sequence[Job]) -> list[Result]:
-    queued = [QueuedJob(job) for job in jobs]
-    try:
-        return [each.wait() for each in queued]
-    finally:
-        for each in reversed(queued):
-            each.cancel()
-
-
-class QueuedJob:
-    """A job in the pool, with its reruns. They run in the environment of its start."""
-
-    def __init__(self, job: Job) -> None:
-        if WORKER_VARIABLE in os.environ:
-            raise RuntimeError(
-                "a measurement was started inside a worker; if your module does so on import, "
-                "move the call under `if __name__ == '__main__':`"
-            )
-        self.result: Result | None = None  # once it stands
-        self._pool, self._done = shared_pool(), threading.Event()
-        self._so_far: Result | None = None
-        self._is_cancelled = False
-        self.job, variables = job, worker_variables(job.backend)
-        # A bad command or start method raises here, not in the pool.
-        is_script = isinstance(job.workload, Script)
-        script = ScriptRun(job, variables, has_terminal=False) if is_script else None
-        start_method(variables)
-        self._submission = Submission(job, variables, self._receive, script)
-        self._pool.submit(self._submission)
-
-    def wait(self, meanwhile: Callable[[], None] = lambda: None) -> Result:
-        while not self._done.wait(_WAIT_SECONDS):
-            meanwhile()
-        assert self.result is not None
-        return self.result
-
-    def hurry(self) -> None:
-        self._pool.hurry(self._submission)
-
-    def cancel(self) -> None:
-        with self._pool.lock:
-            self._is_cancelled = True
-            self._pool.withdraw(self._submission)
-        if self._submission.kill is not None:
-            self._done.wait(_KILL_SECONDS)
-
-    def _receive(self, result: Result) -> None:
-        """The pool's lock is held."""
-        job = self._submission.job
-        self._so_far = result if self._so_far is None else after_rerun(self._so_far, job, result)
-        again = None
-        try:
-            if not self._is_cancelled and self._submission.script is None:  # that makes its own
-                again = next_job(job, result)
-        except BackendUnavailableError:
-            self._so_far = with_unknown_need(self._so_far, "the null backend cannot run here")
-        if again is not None:
-            variables = self._submission.environment
-            if not again.backend.is_same_kind(job.backend):
-                variables = worker_variables(again.backend)
-            self._submission = Submission(again, variables, self._receive)
-            self._pool.submit(self._submission, urgent=True)
-        else:
-            self.result = self._so_far
-            self._done.set()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from memkit.common.cache import cache_root
+from memkit.integrations import Cache, libraries
 from memkit.sandbox.record import View
 
 
@@ -16,29 +17,20 @@ def view_for(
 ) -> View:
     """All of ~/.cache cannot be real: people keep checkpoints there too."""
 
-    def place(name: str, default: Path) -> Path:
-        return Path(directory, os.path.expanduser(variables.get(name) or default)).resolve()
+    def place(name: str | None, default: str | Path) -> Path:
+        return Path(directory, os.path.expanduser(variables.get(name or "") or default)).resolve()
 
     home = Path(variables.get("HOME") or os.path.expanduser("~"))
     cache = place("XDG_CACHE_HOME", home / ".cache")
-    hugging_face, torch = (
-        place("HF_HOME", cache / "huggingface"),
-        place("TORCH_HOME", cache / "torch"),
-    )
-    compiled = place("TORCHINDUCTOR_CACHE_DIR", cache_root())
-    essential = [place("HF_HUB_CACHE", hugging_face / "hub"), torch / "hub", compiled]
-    essential.append(place("HF_MODULES_CACHE", hugging_face / "modules"))
-    for each in essential:  # only a folder that exists can be mounted
-        with suppress(OSError):
-            each.mkdir(parents=True, exist_ok=True)
-    downloads = [
-        *essential,
-        cache_root().resolve(),
-        place("HF_XET_CACHE", hugging_face / "xet"),
-        place("UV_CACHE_DIR", cache / "uv"),
-    ]
-    # What `Dataset.map` stores here may have come from a model.
-    caches = [cache, hugging_face, place("HF_DATASETS_CACHE", hugging_face / "datasets")]
+    known: dict[str | None, Path] = {"XDG_CACHE_HOME": cache, "MEMKIT": cache_root()}
+    own = Cache("TORCHINDUCTOR_CACHE_DIR", "{MEMKIT}", is_made_on_use=True)
+    downloads, caches = [cache_root().resolve(), place("UV_CACHE_DIR", cache / "uv")], [cache]
+    for each in (own, *(each for library in libraries() for each in library.caches)):
+        known[each.variable] = path = place(each.variable, each.default.format_map(known))  # type: ignore[arg-type]
+        (downloads if each.holds_downloads else caches).append(path)
+        if each.is_made_on_use:  # only a folder that exists can be mounted
+            with suppress(OSError):
+                path.mkdir(parents=True, exist_ok=True)
 
     def apart_from_the_project(folders: list[Path]) -> tuple[Path, ...]:
         return tuple(each for each in folders if not Path(directory).is_relative_to(each))

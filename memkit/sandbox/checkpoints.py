@@ -1,4 +1,4 @@
-"""Keeps the meaningless values of a function under `measure` out of the user's checkpoints.
+"""Keeps the made-up values of a function under `measure` out of the user's checkpoints.
 
 What would be written goes to a scratch folder, from which the same run can load it again. A
 checkpoint that was there before the run is neither overwritten, replaced nor deleted.
@@ -19,11 +19,10 @@ import torch
 
 from memkit.backends.null.caveats import CaveatLog
 from memkit.common.sizes import MIB
-from memkit.compat.patches import Patch
+from memkit.compat import patches
 from memkit.probes.storages import tensors_in
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.sandbox.contents import is_checkpoint, is_named_as_checkpoint
-from memkit.sandbox.function_guard import guard_earlier_checkpoints
 
 Call = Callable[..., Any]
 
@@ -31,45 +30,37 @@ _MOST_WRITTEN = 256 * MIB  # beyond this the tensors' bytes are left out
 
 
 class CheckpointGuard:
-    def __init__(self, log: CaveatLog) -> None:
-        self._log = log
-        self._scratch = Path()
-        self._since = 0.0
-        self._has_backstop = False
+    def __init__(self, log: CaveatLog, scratch: Path) -> None:
+        self._log, self._scratch, self._since = log, scratch, time.time()
+        self._has_kernel_guard = False
         self._moved: dict[str, str] = {}
         self._buffered = False  # a save went to memory, on its way to a file
+        patches.TORCH_SAVE.apply(self._torch_save)
+        patches.TORCH_LOAD.apply(self._torch_load)
+        patches.OPEN.apply(self._open)
+        patches.RENAME.apply(self._rename)
+        patches.REMOVE.apply(self._remove)
+        patches.REMOVE_TREE.apply(self._remove_tree)
+        patches.CHMOD.apply(self._chmod)
 
-    def install(self, scratch: Path) -> None:
-        self._scratch, self._since = scratch, time.time()
-        Patch.TORCH_SAVE.apply(self._torch_save)
-        Patch.TORCH_LOAD.apply(self._torch_load)
-        with suppress(ImportError):
-            import safetensors.torch  # noqa: F401
+    def add_kernel_guard(self) -> None:
+        if not self._has_kernel_guard:
+            self._has_kernel_guard = True
+            from memkit.sandbox.function_guard import guard_earlier_checkpoints  # only Linux can
 
-            Patch.SAFETENSORS_SAVE.apply(self._safetensors_save)
-            Patch.SAFETENSORS_LOAD.apply(self._safetensors_load)
-        Patch.OPEN.apply(self._open)
-        Patch.RENAME.apply(self._rename)
-        Patch.REMOVE.apply(self._remove)
-        Patch.REMOVE_TREE.apply(self._remove_tree)
-        Patch.CHMOD.apply(self._chmod)
-
-    def add_backstop(self) -> None:
-        if not self._has_backstop:
-            self._has_backstop = True
             guard_earlier_checkpoints(self._since)
 
     def caveats(self) -> list[Caveat]:
         if not self._moved:
             return []
         first = os.path.relpath(next(iter(self._moved)))
-        message = f"values are meaningless here, so checkpoints were not written, such as {first}"
+        message = f"values are made up here, so checkpoints were not written, such as {first}"
         return [Caveat(CaveatKind.CHECKPOINT, message, count=len(self._moved))]
 
     def _torch_save(self, save: Call, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        meaningless, too_large = self._inspect(obj)
+        made_up, too_large = self._inspect(obj)
         path = _path(f) or _path(getattr(f, "name", None))
-        if not (meaningless or (_path(f) and self._is_earlier_checkpoint(path))):
+        if not (made_up or (_path(f) and self._is_earlier_checkpoint(path))):
             return save(obj, f, *args, **kwargs)  # type: ignore[no-any-return]
         zipped = kwargs.get("_use_new_zipfile_serialization", True)
         if path is None and zipped:
@@ -78,19 +69,14 @@ class CheckpointGuard:
             save(obj, self._redirect(path) if path else f, *args, **kwargs)
 
     def _torch_load(self, load: Call, f: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(self._follow(f), *args, **kwargs)
+        return load(self.place_to_load(f), *args, **kwargs)
 
-    def _safetensors_save(
-        self, save: Call, tensors: Any, filename: Any, *args: Any, **kw: Any
-    ) -> None:
-        meaningless, too_large = self._inspect(tensors)
-        if (path := _path(filename)) and (meaningless or self._is_earlier_checkpoint(path)):
-            filename = self._redirect(path)
-        if not (meaningless and too_large):
-            save(tensors, filename, *args, **kw)
-
-    def _safetensors_load(self, load: Call, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(self._follow(filename), *args, **kwargs)
+    def place_to_save(self, tensors: Any, file: Any) -> Any | None:
+        """For a format that cannot leave their bytes out. None if they are too large to write."""
+        made_up, too_large = self._inspect(tensors)
+        if (path := _path(file)) and (made_up or self._is_earlier_checkpoint(path)):
+            file = self._redirect(path)
+        return None if made_up and too_large else file
 
     def _open(self, open_file: Call, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "b" in mode and (path := _path(file)):
@@ -122,7 +108,7 @@ class CheckpointGuard:
             remove(path, **folder)
 
     def _chmod(self, chmod: Call, path: Any, *args: Any, **kwargs: Any) -> None:
-        chmod(self._follow(path), *args, **kwargs)
+        chmod(self.place_to_load(path), *args, **kwargs)
 
     def _remove_tree(self, remove: Call, path: Any, *args: Any, **kwargs: Any) -> None:
         files = (os.path.join(at, name) for at, _, names in os.walk(path) for name in names)
@@ -131,14 +117,14 @@ class CheckpointGuard:
         remove(path, *args, **kwargs)
 
     def _inspect(self, saved: Any) -> tuple[bool, bool]:
-        """Whether it may hold meaningless values, and whether it is too large to write."""
+        """Whether it may hold made-up values, and whether it is too large to write."""
         modules = [saved] if isinstance(saved, torch.nn.Module) else []
         modules += [v for v in _values(saved) if isinstance(v, torch.nn.Module)]
         tensors = list(tensors_in([saved, *(module.state_dict() for module in modules)]))
         on_device = any(tensor.is_cuda for tensor in tensors)
-        meaningless = on_device or (bool(tensors) and self._log.made_up_on_host)
+        made_up = on_device or (bool(tensors) and self._log.made_up_on_host)
         size = sum(t.numel() * t.element_size() for t in tensors if t.is_floating_point())
-        return meaningless, size > _MOST_WRITTEN
+        return made_up, size > _MOST_WRITTEN
 
     def _is_off_limits(self, path: str) -> bool:
         if path.startswith(str(self._scratch)):
@@ -159,15 +145,13 @@ class CheckpointGuard:
         if path not in self._moved:
             if not os.path.isdir(os.path.dirname(path)):
                 raise FileNotFoundError(f"the folder of {path} does not exist")
-            _say(
-                f"{os.path.relpath(path)} is not written: values are meaningless on the null device"
-            )
+            _say(f"{os.path.relpath(path)} is not written: values are made up on the null device")
             self._moved[path] = str(
                 self._scratch / f"saved-{time.monotonic_ns()}{Path(path).suffix}"
             )
         return self._moved[path]
 
-    def _follow(self, file: Any) -> Any:
+    def place_to_load(self, file: Any) -> Any:
         return self._moved.get(_path(file) or "", file)
 
     def _spare(self, path: str) -> None:

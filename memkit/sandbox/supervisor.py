@@ -9,25 +9,22 @@ from __future__ import annotations
 
 import ctypes
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
+from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import end_with_parent
 from memkit.sandbox.entering import NoProtectionError, enter_view
 from memkit.sandbox.record import View
 
-ORDER_FILE = "order"
-UNSTARTED_FILE = "unstarted"  # says why
 _SECONDS_TO_HEED_A_SIGNAL = 10
 # A signal that comes this near the caller's request was sent to the whole process group.
 _SAME_MOMENT = 0.2
@@ -43,14 +40,14 @@ if sys.platform == "linux":
 
 @dataclass(frozen=True)
 class Order:
-    words: tuple[str, ...]
+    words: Sequence[str]
     variables: Mapping[str, str]
     view: View | None
     caller: int
     lifeline: int  # a descriptor; once nobody has it open, the job's folder is cleared
 
 
-class _Keeper:
+class _Supervisor:
     def __init__(self, order: Order) -> None:
         self._order = order
         self._received: dict[int, float] = {}  # when each signal last came
@@ -136,17 +133,17 @@ def _end_as(status: int) -> NoReturn:
 
 
 def main(name: str) -> NoReturn:
-    folder = Path(name)
-    order: Order = pickle.loads((folder / ORDER_FILE).read_bytes())
+    folder = JobFolder(name)
+    order: Order = read_pickle(folder.order)
     libc = ctypes.CDLL(None)
     libc.prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
     try:
         if order.view is not None:
             libc.prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # else one touched byte of a weight takes 2 MiB
             enter_view(order.view)
-        status = _Keeper(order).wait()
+        status = _Supervisor(order).wait()
     except (NoProtectionError, OSError) as error:
-        (folder / UNSTARTED_FILE).write_text(str(error))
+        folder.unstarted.write_text(str(error))
         status = _CANNOT_START
     _end_as(status)
 

@@ -10,12 +10,10 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from memkit.integrations import libraries
+
 # A library's own switch, and the flag that its modules then have.
-SWITCHES = (
-    ("gradient_checkpointing_enable", "gradient_checkpointing"),
-    ("enable_gradient_checkpointing", "gradient_checkpointing"),
-    ("set_grad_checkpointing", "grad_checkpointing"),
-)
+SWITCHES = [switch for library in libraries() for switch in library.checkpointing.items()]
 
 
 def apply_checkpointing(model: nn.Module, blocks: Iterable[nn.Module] | None = None) -> nn.Module:

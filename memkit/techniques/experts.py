@@ -16,8 +16,8 @@ from torch.nn.utils import parametrize
 
 from memkit.common.errors import missing_package
 from memkit.compat.modules import forget_parametrized_values
-from memkit.compat.patches import Patch
-from memkit.compat.transformers import let_peft_remove_its_update
+from memkit.integrations.peft import let_peft_remove_its_update
+from memkit.integrations.transformers import without_warm_up
 
 
 def stacks_of(module: Any) -> dict[str, Tensor]:
@@ -68,11 +68,7 @@ def quantizing_experts() -> Iterator[None]:
             stack.requires_grad_(False).data = stack.new_zeros(()).expand(stack.shape)
 
     try:
-        # Else transformers takes one block for the dense model, which then fragments the card.
-        with (
-            Patch.ALLOCATOR_WARM_UP.apply(lambda *_, **__: None),
-            register_module_parameter_registration_hook(on_assignment),
-        ):
+        with without_warm_up(), register_module_parameter_registration_hook(on_assignment):
             yield
     finally:
         for (module, name), (codes, state) in loaded.items():

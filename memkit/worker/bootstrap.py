@@ -11,29 +11,25 @@ import os
 import sys
 from contextlib import suppress
 
+from memkit.common.job_folder import (
+    JOB_VARIABLE,
+    KEPT_PREFIX,
+    JobFolder,
+    read_pickle,
+)
 from memkit.compat.imports import after_import
 from memkit.distributed import ranks
-from memkit.worker.names import JOB_VARIABLE, KEPT_PREFIX, RANK_PREFIX
 
 
 def join_job() -> None:
     if not ranks.is_this_one_chosen():
         os._exit(0)  # to its launcher, this is a rank that has finished
     _restart_if_the_preload_was_lost()
-    folder, rank = os.environ[JOB_VARIABLE], ranks.own_rank()
+    folder, rank = JobFolder(os.environ[JOB_VARIABLE]), ranks.own_rank()
     if rank is not None:
-        with open(os.path.join(folder, f"{RANK_PREFIX}{rank}-{os.getpid()}"), "w"):
-            pass
+        folder.note_rank(rank)
     atexit.register(_report_an_early_error, folder)
-    after_import("torch", _open_session)
-
-
-def uncaught_exception() -> BaseException | None:
-    """Python leaves it in `sys.last_value`. pytest leaves caught ones there, from deeper frames."""
-    trace = getattr(sys, "last_traceback", None)
-    if trace is not None and trace.tb_frame.f_back is not None:
-        return None
-    return getattr(sys, "last_value", None)
+    after_import("torch", lambda: _open_session(folder))
 
 
 def _restart_if_the_preload_was_lost() -> None:
@@ -47,30 +43,30 @@ def _restart_if_the_preload_was_lost() -> None:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
-def _report_an_early_error(folder: str) -> None:
+def _report_an_early_error(folder: JobFolder) -> None:
     """For a process that has no Session to do that."""
-    if "memkit.worker.command" in sys.modules or (error := uncaught_exception()) is None:
-        return
-    with suppress(ImportError):
-        from pathlib import Path
+    if "memkit.worker.command" not in sys.modules and hasattr(sys, "last_value"):
+        with suppress(ImportError, OSError):
+            from memkit.common.processes import uncaught_exception
+            from memkit.worker.protocol import Result
 
-        from memkit.worker.protocol import Result, write_result
+            if (error := uncaught_exception()) is not None:
+                folder.write_result(Result("error", f"{type(error).__name__}: {error}"))
 
-        write_result(Path(folder), Result("error", f"{type(error).__name__}: {error}"))
 
-
-def _open_session() -> None:
-    from memkit.backends.launcher_names import NEVER_TRAINING, launcher_in
-
+def _open_session(folder: JobFolder) -> None:
     try:
-        if launcher_in(sys.orig_argv) in NEVER_TRAINING:
-            from memkit.worker.launching import prepare_launcher
+        from memkit.integrations import launcher_in
 
-            return prepare_launcher(os.environ[JOB_VARIABLE])
-        from memkit.worker.command import JoinedProcess
+        # A Session would cost a launcher seconds, and a few hundred MiB.
+        if (launcher := launcher_in(sys.orig_argv)) and not launcher.may_train:
+            from memkit.distributed.launchers import prepare_launcher
+
+            return prepare_launcher(read_pickle(folder.job).backend.profile)
+        from memkit.worker.command import CommandProcess
     except ImportError as error:
         sys.exit(
             f"memkit: {sys.executable} cannot run memkit ({error}); install memkit in that "
             "environment, and run it from there"
         )
-    JoinedProcess().open()
+    CommandProcess(folder).open()

@@ -1,4 +1,4 @@
-"""Gives a Session to a process under a command, once it has imported torch, and ends it."""
+"""Drives a Session for a process under a command, from its import of torch to its end."""
 
 from __future__ import annotations
 
@@ -8,43 +8,42 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from memkit.backends.factory import process_device
 from memkit.backends.installed import installed_torch
 from memkit.common.collector import collector_paused
-from memkit.common.processes import end_with_parent
+from memkit.common.errors import UnsupportedError
+from memkit.common.job_folder import JobFolder, read_pickle
+from memkit.common.processes import end_with_parent, uncaught_exception
+from memkit.compat import patches
 from memkit.compat.compiler import import_compiler
-from memkit.compat.patches import Patch
 from memkit.distributed import ranks
 from memkit.distributed.launchers import adapt_spawn
-from memkit.worker.bootstrap import uncaught_exception
-from memkit.worker.names import JOB_VARIABLE
-from memkit.worker.protocol import STARTED_PREFIX, Script, read_job
-from memkit.worker.session import Session
-from memkit.worker.steps import StepHooks
+from memkit.probes.observer import Observer
+from memkit.worker.protocol import Job
+from memkit.worker.session import Session, process_device
+from memkit.worker.steps import StepFinder
 
 _opened: list[Session] = []
 
 
 def made_up_reads() -> int:
     """How often this process has been given a value that a real run would not have."""
-    return sum(session.device.made_up_reads() for session in _opened)
+    return sum(session.made_up_reads() for session in _opened)
 
 
-class JoinedProcess:
-    def __init__(self) -> None:
-        self._folder = Path(os.environ[JOB_VARIABLE])
-        self._job = read_job(self._folder)
+class CommandProcess:
+    def __init__(self, folder: JobFolder) -> None:
+        self._folder = folder
+        self._job: Job = read_pickle(folder.job)
+        self._why_not_counting: UnsupportedError | None = None
         self._pid = os.getpid()
 
     @collector_paused()  # collections take a quarter of the time of these imports
     def open(self) -> None:
-        script = self._job.workload
-        assert isinstance(script, Script)
+        script = self._job.script
         if script.torch_version != installed_torch().version:
             sys.exit(
                 f"memkit: {sys.executable} has torch {torch.__version__}, but memkit was started "
@@ -56,14 +55,44 @@ class JoinedProcess:
         self._session = Session(self._job, self._folder, process_device(self._job.backend.name))
         self._session.open()
         _opened.append(self._session)
-        self._hooks = StepHooks(self._session, script)
-        adapt_spawn(has_rank=lambda: any(self._folder.glob(f"{STARTED_PREFIX}*")))
+        self._steps = StepFinder(self._session.events, script, self._session, self._stop)
+        if self._job.backend.capabilities.runs_kernels:
+            self._session.start_sampling_rss()
+        self._session.device.when_first_used(ranks.local_rank, self._start_counting)
+        adapt_spawn(has_rank=lambda: bool(self._folder.processes_with_a_device()))
         # Exit handlers run last to first, so the program's own, and its threads, are measured too.
         atexit.register(self._finish)
-        Patch.EXIT.apply(self._exit)
-        Patch.EXIT_AT_ONCE.apply(self._exit_at_once)
+        patches.EXIT.apply(self._exit)
+        patches.EXIT_AT_ONCE.apply(self._exit_at_once)
         if sys.platform != "win32":
             os.register_at_fork(after_in_child=self._after_fork)
+
+    def _start_counting(self) -> None:
+        session, finding_steps = self._session, self._steps.start()
+        session.observer = Observer(session.events, session.enter_inference)
+        try:
+            session.start_counting()
+        except UnsupportedError as refusal:  # raised here, it would be the script's own failure
+            self._why_not_counting = refusal
+            finding_steps.close()
+
+    def _stop(self) -> None:
+        self._report(None, was_stopped=True)
+        self._session.wait_to_be_ended()  # an exception would run handlers, which may save
+
+    def _report(self, error: BaseException | None, was_stopped: bool = False) -> None:
+        """`error` is what ended the script, if anything did."""
+        session = self._session
+        if error := error or self._why_not_counting:
+            return session.fail(error)
+        if not session.is_counting:
+            return session.fail(UnsupportedError("the script never used the GPU"), was_idle=True)
+        try:
+            self._steps.finish(was_stopped)
+            observed = session.stop_counting()
+        except UnsupportedError as refusal:
+            return session.fail(refusal)
+        session.finish(self._steps.caveats(observed, was_stopped), was_stopped)
 
     def _after_fork(self) -> None:
         """A fork can use CUDA only if its parent has not. Then it is measured by itself."""
@@ -90,4 +119,4 @@ class JoinedProcess:
             return
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-        self._hooks.finish(uncaught_exception())
+        self._report(uncaught_exception())

@@ -9,43 +9,17 @@ from collections.abc import Iterator
 
 from memkit.backends.devices import Device
 from memkit.common.errors import BadFileError, UnsupportedError
+from memkit.integrations import libraries
 from memkit.probes.callers import recorded_sites
 from memkit.records.attribution import AtOom
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Status
 
-_NO_NVCC = r"CUDA_HOME|nvcc|Error building extension"
-# What the error and its traceback must all match, and what to do then. The first that fits counts.
-_MISSING_EXTENSIONS = (
-    (
-        (_NO_NVCC, r"fused_adam"),
-        "DeepSpeed compiles its FusedAdam, which takes the CUDA toolkit with nvcc. Install that, "
-        'or set "torch_adam": true and "fused": true in the optimizer\'s params: that keeps the '
-        "same state, and makes no temporaries either",
-    ),
-    (
-        (_NO_NVCC, r"cpp_extension|op_builder"),
-        "the script compiles a CUDA extension, which takes the CUDA toolkit with nvcc, also "
-        "without a GPU. Install that, or choose the library's plain torch implementation",
-    ),
-    (
-        (r"(?i)flash[-_ ]?att(n|ention)", r"ImportError|ModuleNotFoundError"),
-        "flash-attn is missing. Install a wheel of it, which needs no GPU, or use "
-        'attn_implementation="sdpa", whose flash kernel keeps the same tensors; with a padding '
-        "mask, sdpa takes more",
-    ),
-    (
-        (r"hub_kernels\.py", r"get_kernel"),
-        "transformers could not fetch the kernels that it uses on a GPU from the hub. With "
-        "USE_HUB_KERNELS=0 it takes torch's own operators, which may keep more tensors",
-    ),
-)
-
 
 def extension_advice(error: BaseException) -> list[Caveat]:
     """The figures would then be those of the changed script, so each says how it differs."""
     text = "".join(traceback.format_exception(error))
-    for patterns, advice in _MISSING_EXTENSIONS:
+    for patterns, advice in (hint for library in libraries() for hint in library.hints):
         if all(re.search(pattern, text) for pattern in patterns):
             return [Caveat(CaveatKind.EXTENSION, advice)]
     return []

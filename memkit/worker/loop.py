@@ -15,6 +15,7 @@ import numpy
 import torch
 
 from memkit.backends.devices import Device
+from memkit.backends.null.host_optimizers import skip_arithmetic_of_host_optimizers
 from memkit.catalog.models import is_a_function
 from memkit.catalog.optimizers import find_recipe
 from memkit.probes.observer import Observer
@@ -42,27 +43,25 @@ def _count_memory(session: Session, loop: Loop) -> None:
     device, total = session.device, loop.warmup + loop.steps
     session.start_counting()
     workload = pickle.loads(loop.workload)
-    step = _set_up(workload, device)
+    step = _set_up(workload, session)
     session.end_set_up()
-    # A Case says itself what its steps are.
-    observer = None if isinstance(workload, Case) else Observer(lambda _: None, lambda: None)
+    if not isinstance(workload, Case):  # which says itself what its steps are
+        session.observer = Observer(session.events)
     may_end_early = True
-    with observer.install_alone() if observer else nullcontext():
-        while session.finished_steps < total:
-            if session.job.skip_unused_work:
-                device.skip_unread_values(loop.expects_reads)
-            if session.finished_steps + 1 == _step_to_count(loop):
-                session.count_work_from_here()
-            chances = _chances_taken(device) if loop.unless_by_chance else None
-            _, metrics = run_step(step, device)
-            if session.finished_steps and chances and chances != _chances_taken(device):
-                may_end_early = False
-            session.note_metrics(metrics)
-            _end_step(session, loop, may_end_early)
-            if observer:
-                observer.end_step()
-                observer.is_active = session.finished_steps < _OBSERVED_STEPS
-    session.stop_counting(observer.finish() if observer else None)
+    while session.finished_steps < total:
+        if session.null and session.job.skip_unused_work:
+            session.null.skip_unread_values(loop.expects_reads)
+        if session.finished_steps + 1 == _step_to_count(loop):
+            session.count_work_from_here()
+        chances = _chances_taken(session) if loop.unless_by_chance else None
+        _, metrics = run_step(step, device)
+        if session.finished_steps and chances and chances != _chances_taken(session):
+            may_end_early = False
+        session.note_metrics(metrics)
+        _end_step(session, loop, may_end_early)
+        if session.observer:
+            session.observer.is_active = session.finished_steps < _OBSERVED_STEPS
+    session.stop_counting()
 
 
 def _step_to_count(loop: Loop) -> int:
@@ -74,19 +73,19 @@ def _step_to_count(loop: Loop) -> int:
     return min(max(2, min(steady, loop.steps_alike_from or steady)), loop.warmup + loop.steps)
 
 
-def _chances_taken(device: Device) -> tuple[object, ...]:
+def _chances_taken(session: Session) -> tuple[object, ...]:
     """Changes with whatever a library's model could branch on, as LayerDrop and routers do."""
     drawn = torch.get_rng_state().numpy().tobytes(), pickle.dumps(numpy.random.get_state())
-    return *drawn, random.getstate(), device.made_up_reads()
+    return *drawn, random.getstate(), session.made_up_reads()
 
 
 def _end_step(session: Session, loop: Loop, may_end_early: bool) -> None:
     """If steps run the same code and memory is in an earlier state again, they can only repeat."""
     step, cycle = session.finished_steps + 1, None
-    if loop.steps_alike_from is not None and may_end_early:
+    if session.null and loop.steps_alike_from is not None and may_end_early:
         # The first step makes the optimizer's state, so what it leaves never comes again.
         compare = step > 1 and step + 1 >= loop.steps_alike_from
-        cycle = session.device.find_cycle(step, compare)
+        cycle = session.null.find_cycle(step, compare)
     # A step that every later one will equal is as steady as they are.
     session.end_step(steady=step > loop.warmup or cycle == 1)
     # The steps of a cycle stand for later ones, so they must all have counted as steady.
@@ -96,24 +95,25 @@ def _end_step(session: Session, loop: Loop, may_end_early: bool) -> None:
 
 def _time_steps(session: Session, loop: Loop) -> None:
     session.start_sampling_rss()
-    step = _set_up(pickle.loads(loop.workload), session.device)
+    step = _set_up(pickle.loads(loop.workload), session)
     seconds = [run_step(step, session.device)[0] for _ in range(loop.warmup + loop.steps)]
     session.note_step_seconds(seconds[loop.warmup :])
 
 
-def _set_up(workload: Any, device: Device) -> Step:
+def _set_up(workload: Any, session: Session) -> Step:
+    device, on_null = session.device, session.function_on_null
+    is_users = not isinstance(workload, Case) or is_a_function(workload.model)
+    if on_null and is_users:  # it may write files
+        on_null.checkpoints.add_kernel_guard()
     if isinstance(workload, Case):
         if workload.world_size > 1:
-            device.play_lone_rank()
-        # torch.compile would not run under the dispatch mode that this may bring.
-        if workload.offload and not (
-            workload.lora_rank or find_recipe(workload.optimizer).compiled
-        ):
-            device.before_optimizer_on_the_host()
-        is_users = is_a_function(workload.model)
-        with device.building_users_model() if is_users else nullcontext():
+            session.play_lone_rank()
+        # torch.compile would not run under the dispatch mode that this brings.
+        is_spared = workload.lora_rank or find_recipe(workload.optimizer).compiled
+        if on_null and workload.offload and not is_spared:
+            skip_arithmetic_of_host_optimizers(session.events)
+        with on_null.building_users_model() if on_null and is_users else nullcontext():
             return build_step(workload, device.torch_device)
-    device.before_users_function()
     step: Step = workload(device.torch_device)
     if not callable(step):
         raise TypeError(

@@ -20,13 +20,13 @@ import numpy
 import torch
 
 from memkit.backends.devices import Device
-from memkit.backends.factory import process_device
+from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import detach_from_siblings, end_process
 from memkit.compat.compiler import import_compiler
 from memkit.compat.tensors import pytree_logger_name
 from memkit.worker.loop import run_loop
-from memkit.worker.protocol import GRACE_SECONDS, OUTPUT_FILE, Job, Loop, read_job
-from memkit.worker.session import Session
+from memkit.worker.protocol import GRACE_SECONDS, Job
+from memkit.worker.session import Session, process_device
 
 
 def prepare(backend: str) -> Device:
@@ -35,18 +35,17 @@ def prepare(backend: str) -> Device:
     return process_device(backend)
 
 
-def work(device: Device, folder: Path) -> NoReturn:
+def work(device: Device, folder: JobFolder) -> NoReturn:
     """Runs the job in `folder` and ends the process, whatever threads or exit handlers are left."""
     try:
         detach_from_siblings()
-        job = read_job(folder)
-        _redirect_output(folder / OUTPUT_FILE, job.timeout)
+        job: Job = read_pickle(folder.job)
+        _redirect_output(folder.output, job.timeout)
         session = Session(job, folder, device)
         try:
-            assert isinstance(job.workload, Loop)
             session.open()
             _start_as_every_job_does(job)
-            run_loop(session, job.workload)
+            run_loop(session, job.loop)
         except BaseException as error:
             session.fail(error)
         else:
@@ -83,7 +82,7 @@ def _start_as_every_job_does(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    job_folder = Path(sys.argv[1])
-    prepared = prepare(read_job(job_folder).backend.name)
+    job_folder = JobFolder(sys.argv[1])
+    prepared = prepare(read_pickle(job_folder.job).backend.name)
     gc.freeze()  # as in the server, so that collections come at the same moments
     work(prepared, job_folder)

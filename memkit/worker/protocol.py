@@ -1,34 +1,28 @@
 """What crosses the border between processes: a Job one way, and a Result the other.
 
-Both pass as files in the job's own folder, so nothing that a workload prints or closes can reach
-them. Whoever starts a process gives it the folder; a process that joins finds it in MEMKIT_JOB.
+Both pass as files in the job's own folder (common/job_folder.py).
 """
 
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from pathlib import Path
+from typing import cast
 
 from memkit.backends.installed import installed_torch
 from memkit.backends.selection import Backend
-from memkit.catalog.gpus import GpuProfile
 from memkit.common.sizes import format_bytes
-from memkit.common.writing import says_disk_is_full
 from memkit.records.advice import Advice, Application, Change
 from memkit.records.attribution import AtOom, Attribution, Finding
+from memkit.records.case import Case
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.command import Command
-from memkit.records.measurement import Observed, PhasePeaks, Status
+from memkit.records.measurement import Coverage, Observed, OtherMemory, PhasePeaks, Status
 from memkit.records.work import StepTrace
 
 WORKER_VARIABLE = "MEMKIT_WORKER"  # set in every measured process
-OUTPUT_FILE = "output"
-STARTED_PREFIX = "started-"  # and a pid: an empty file for each process that has started its device
-NEVER_USED = "the script never used the GPU"
 TIMEOUT_STATUS = 124  # as timeout(1) exits
 # A Session reports its own timeout. One that is too stuck for that is killed this much later.
 GRACE_SECONDS = 3.0
@@ -37,18 +31,8 @@ GRACE_SECONDS = 3.0
 class RerunReason(Enum):
     """Why a Result may not be the last word. run/reruns.py decides what follows."""
 
-    OUT_OF_MEMORY = auto()  # so how much it needs is not known
-    NEED_IS_KNOWN = auto()  # but not yet a card on which it runs
     COLD_COMPILE = auto()  # compiling takes memory that later runs do not
     SKIPPED_WORK_WAS_NEEDED = auto()  # see `Job.skip_unused_work`
-
-
-class Preload(Enum):
-    """Slow start-up work that many workers would each repeat, and that a server can do once."""
-
-    INDUCTOR = auto()
-    DISTRIBUTED_TENSORS = auto()
-    TRITON = auto()
 
 
 @dataclass(frozen=True)
@@ -62,7 +46,9 @@ class Loop:
     steps_alike_from: int | None = None  # from this step on, every step runs the same code
     unless_by_chance: bool = False  # unless one draws on the host or reads a made-up value
     expects_reads: bool = True  # its steps may read a value from the device
-    preloads: tuple[Preload, ...] = ()
+    # Slow start-up work that a server can do once: modules to import, and "module:function"s.
+    preloads: tuple[str, ...] = ()
+    case: Case | None = None  # the workload, if it is one
 
 
 @dataclass(frozen=True)
@@ -89,15 +75,31 @@ class Job:
     skip_unused_work: bool = False
     explain_oom: bool = True  # by reruns that find the need, and the smallest card
     count_work: bool = True
-    advise: bool = False
+    sets_allowances_aside: bool = False  # by a rerun, if only they stand against a fit
+    has_terminal: bool = False  # the caller's own input and output are the command's
     changes: tuple[Change, ...] = ()  # to make to the workload, for a trial
-    larger_cards: tuple[GpuProfile, ...] = ()  # those that are left to try, the smallest first
-    rerun_for: tuple[RerunReason, ...] = ()  # what has led to this job
     directory: str = field(default_factory=os.getcwd)
     import_path: tuple[str, ...] = ()
     # Set by whoever starts the process:
     card: str | None = None  # the real GPU that is this job's, for CUDA_VISIBLE_DEVICES
     started: float | None = None  # the `time.time()` that the timeout counts from
+
+    @property
+    def command(self) -> Command | None:
+        return self.workload.command if isinstance(self.workload, Script) else None
+
+    @property
+    def script(self) -> Script:
+        return cast(Script, self.workload)
+
+    @property
+    def loop(self) -> Loop:
+        return cast(Loop, self.workload)
+
+    @property
+    def is_sandboxed(self) -> bool:
+        """So that nothing that it writes is real, and it may be repeated."""
+        return self.command is not None and self.backend.capabilities.makes_values_up
 
 
 @dataclass(frozen=True)
@@ -106,9 +108,7 @@ class MemoryFigures:
     peak_reserved: int | None
     steady_peak_allocated: int | None
     phase_peaks: PhasePeaks | None
-    peak_pinned: int | None
-    peak_managed: int | None
-    peak_host_tensors: int | None
+    other: OtherMemory
     attribution: Attribution | None
     findings: tuple[Finding, ...]
     snapshot: bytes | None
@@ -123,8 +123,6 @@ class Result:
     caveats: tuple[Caveat, ...] = ()
     rerun_reasons: tuple[RerunReason, ...] = ()
     memory: MemoryFigures | None = None
-    workspace_allowance: int | None = None
-    largest_workspace: int | None = None
     step_seconds: tuple[float, ...] | None = None
     trace: StepTrace | None = None  # of one steady step
     peak_rss: int | None = None
@@ -139,10 +137,13 @@ class Result:
     world_size: int | None = None
     observed: Observed | None = None
     used_device: bool = False  # a launcher has a Session too, and allocates nothing
-    ends_command: bool = False  # it has made its steps or timed out, and waits to be killed
+    was_idle: bool = False  # so its status says nothing of the job
+    ends_command: bool = False  # it has made its steps, or must stop, and waits to be killed
     oom_in_last_step: str | None = None  # caught; but only the caller sees the exit status
     # Added by the caller:
-    rank_peaks: tuple[int, ...] | None = None
+    ranks: tuple[Result, ...] = ()  # of a command: those that ran, in their order
+    coverage: Coverage | None = None
+    exit_status: int = 0
     need: MemoryFigures | None = None  # after an OOM: the figures on a card without a limit
     smallest_gpu: str | None = None
     advice: Advice | None = None
@@ -151,35 +152,9 @@ class Result:
     output: str = ""
 
 
-def write_job(folder: Path, job: Job) -> None:
-    (folder / "job").write_bytes(pickle.dumps(job))
-
-
-def read_job(folder: Path) -> Job:
-    job: Job = pickle.loads((folder / "job").read_bytes())
-    return job
-
-
-def write_result(folder: Path, result: Result) -> None:
-    """Whole or not at all, and under a name of this process's own."""
-    staged = folder / f"staged-{os.getpid()}"
-    try:
-        staged.write_bytes(pickle.dumps(result))
-        staged.rename(folder / f"result-{os.getpid()}")
-    except OSError as error:
-        if not says_disk_is_full(error):  # the caller finds no result then, and looks at the disk
-            raise
-
-
-def read_results(folder: Path) -> list[Result]:
-    """One for each process that had a Session, in the order in which they ended."""
-    files = sorted(folder.glob("result-*"), key=lambda file: file.stat().st_mtime_ns)
-    return [pickle.loads(file.read_bytes()) for file in files]
-
-
 # Both sides word these, since either may be the one that sees a run end.
 def timeout_advice(job: Job) -> str:
-    if isinstance(job.workload, Script):
+    if job.command:
         return "raise --timeout, or set --steps"
     return "raise `timeout` if it needs longer"
 

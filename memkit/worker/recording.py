@@ -14,6 +14,9 @@ from memkit.probes.attribution.garbage import CollectionWatch
 from memkit.probes.attribution.origins import forward_origin
 from memkit.probes.attribution.recorder import AttributionRecorder
 from memkit.probes.callers import USER, authorship, running_sites
+from memkit.probes.events import (
+    Events,
+)
 from memkit.probes.phases import PhaseProbe
 from memkit.records.attribution import AtOom
 from memkit.records.caveats import Caveat, CaveatKind
@@ -23,7 +26,7 @@ _COLLECTED_SHARE = 0.02  # of the peak
 
 
 class Recording:
-    def __init__(self, device: Device, job: Job) -> None:
+    def __init__(self, events: Events, device: Device, job: Job) -> None:
         self._device = device
         self._ledger = ledger_for(device.torch_device)
         self._whole_run, self._step = self._ledger.open(), self._ledger.open()
@@ -35,15 +38,15 @@ class Recording:
             self._undo.push(self._collections.install())
         if job.attribute and job.backend.capabilities.has_history:
             self._attribution = AttributionRecorder(
+                events,
                 device.torch_device,
                 self._ledger,
                 self._collections,
                 job.snapshot,
                 may_pause=job.skip_unused_work,
             )
-        recorder = self._attribution
-        hooks = (recorder.end_phase, recorder.before_backward) if recorder else (None, None)
-        self._phases = PhaseProbe(self._ledger, *hooks).__enter__()
+        on_cut = self._attribution.end_phase if self._attribution else None
+        self._phases = PhaseProbe(events, self._ledger, on_cut)
 
     @property
     def peak_so_far(self) -> int:
@@ -102,7 +105,7 @@ class Recording:
         self._phases.enter_inference(phase)
 
     def finish(self) -> MemoryFigures:
-        self._phases.__exit__()
+        self._phases.close()
         self._ledger.close(self._step)
         self._ledger.close(self._whole_run)
         self._device.check_figures()
@@ -115,9 +118,7 @@ class Recording:
             peak_reserved=self._whole_run.peak_reserved,
             steady_peak_allocated=self._steady_peak,
             phase_peaks=self._phases.peaks,
-            peak_pinned=self._device.peak_pinned(),
-            peak_managed=self._device.peak_managed(),
-            peak_host_tensors=self._device.peak_host_tensors(),
+            other=self._device.other_memory(),
             attribution=attribution,
             findings=findings,
             snapshot=self._attribution.export_snapshot() if self._attribution else None,

@@ -12,6 +12,7 @@ from __future__ import annotations
 import gc
 import math
 import os
+import pkgutil
 import queue
 import shutil
 import signal
@@ -30,8 +31,9 @@ from typing import TYPE_CHECKING
 import psutil
 
 from memkit.common.collector import collector_paused
+from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import kill_group, kill_tree
-from memkit.worker.protocol import GRACE_SECONDS, OUTPUT_FILE, Loop, Preload, read_job
+from memkit.worker.protocol import GRACE_SECONDS, Job
 from memkit.worker.reports import Ended, Report, Started, encode_report
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ class Server:
         self._root, self._parent = root, psutil.Process(parent)
         self._duties: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._workers: dict[str, Worker] = {}
-        self._preloaded: set[Preload] = set()
+        self._preloaded: set[str] = set()
         # The pipes move out of the way, so that an import that prints cannot write into them.
         self._requests, self._reports = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -86,10 +88,9 @@ class Server:
         self._duties.put(None)
 
     def _run(self, name: str) -> None:
-        folder = self._root / name
-        job = read_job(folder)
-        assert isinstance(job.workload, Loop)
-        self._preload(job.workload.preloads)
+        folder = JobFolder(self._root / name)
+        job: Job = read_pickle(folder.job)
+        self._preload(job.loop.preloads)
         started = time.monotonic()
         pid, wait = self._fork_worker(folder) if self._device else _spawn_worker(folder)
         deadline = started + (job.timeout or math.inf) + GRACE_SECONDS
@@ -117,15 +118,14 @@ class Server:
     def _report(self, report: Report) -> None:
         os.write(self._reports, encode_report(report))
 
-    def _preload(self, wanted: tuple[Preload, ...]) -> None:
+    def _preload(self, wanted: tuple[str, ...]) -> None:
         missing = [each for each in wanted if each not in self._preloaded]
         if missing and self._device:
             with _preparing_to_fork():
-                from memkit.worker.preloads import preload
-
                 for each in missing:
                     with suppress(ImportError):  # this only saves time
-                        preload(each)
+                        if callable(prepare := pkgutil.resolve_name(each)):
+                            prepare()
             self._preloaded.update(missing)
             self._spawn_if_cuda_has_started()
 
@@ -136,7 +136,7 @@ class Server:
         if _wait(_fork(lambda: os._exit(was_started_before_fork()))):
             self._device = None
 
-    def _fork_worker(self, folder: Path) -> tuple[int, Callable[[], int]]:
+    def _fork_worker(self, folder: JobFolder) -> tuple[int, Callable[[], int]]:
         """The worker's pid, and a function that waits for its exit code."""
         from memkit.worker.main import work
 
@@ -157,9 +157,9 @@ def _preparing_to_fork() -> Iterator[None]:
         gc.freeze()  # keeps the workers' collections quick, and their pages shared
 
 
-def _spawn_worker(folder: Path) -> tuple[int, Callable[[], int]]:
-    command = [sys.executable, "-P", "-u", "-m", "memkit.worker.main", str(folder)]
-    with (folder / OUTPUT_FILE).open("ab") as output:
+def _spawn_worker(folder: JobFolder) -> tuple[int, Callable[[], int]]:
+    command = [sys.executable, "-P", "-u", "-m", "memkit.worker.main", str(folder.path)]
+    with folder.output.open("ab") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output)
     return process.pid, process.wait
 

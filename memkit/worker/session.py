@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -9,15 +10,27 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn
 
-from memkit.backends.devices import Device
+import torch
+
+from memkit.backends.capabilities import capabilities_of
+from memkit.backends.devices import CpuDevice, CudaDevice, Device
 from memkit.backends.extensions import OPERATOR_LOG
 from memkit.backends.installed import allocator_settings
+from memkit.backends.null.device import NullDevice
+from memkit.common.errors import UnsupportedError
+from memkit.common.job_folder import JobFolder
 from memkit.common.processes import end_process, flush_output
+from memkit.common.writing import says_disk_is_full
+from memkit.compat import patching
 from memkit.compat.compiler import compiled_with_cold_cache
 from memkit.distributed import ranks
+from memkit.distributed.lone_rank import LoneRank
+from memkit.distributed.objects import ObjectExchange
+from memkit.integrations import Process, libraries
+from memkit.probes.hooks import TorchEvents
+from memkit.probes.observer import Observer
 from memkit.probes.rss import RssSampler
 from memkit.probes.work.counter import WorkCounter
 from memkit.records.attribution import AtOom
@@ -26,17 +39,15 @@ from memkit.records.measurement import Observed
 from memkit.worker import stalls
 from memkit.worker.changes import Changes
 from memkit.worker.failures import describe_failure, extension_advice, where_it_was_raised
+from memkit.worker.null_run import CommandOnNull, FunctionOnNull
 from memkit.worker.protocol import (
-    STARTED_PREFIX,
     TIMEOUT_STATUS,
     Job,
     MemoryFigures,
     RerunReason,
     Result,
-    Script,
     partial_peak,
     timeout_advice,
-    write_result,
 )
 from memkit.worker.recording import Recording
 
@@ -49,17 +60,31 @@ _COLD_COMPILE = Caveat(
 )
 
 
+@functools.cache
+def process_device(backend: str) -> Device:
+    """There is one in a process, since the null device changes torch for all of it."""
+    can = capabilities_of(backend)
+    return NullDevice() if can.plays_cards else CudaDevice() if can.measures_vram else CpuDevice()
+
+
 class Session:
     """Owns the device, the probes, the timeout and the ending, and writes one Result.
 
     Whatever drives it only says when set-up and each step end: loop.py does so for a Case or a
-    function, and hooks.py for a script.
+    function, and command.py for a script.
     """
 
-    def __init__(self, job: Job, folder: Path, device: Device) -> None:
+    def __init__(self, job: Job, folder: JobFolder, device: Device) -> None:
         self.job, self.device, self._folder = job, device, folder
         self.finished_steps = 0
-        self._is_script = isinstance(job.workload, Script)
+        self.events = TorchEvents()
+        self.null = device if isinstance(device, NullDevice) else None
+        self.function_on_null: FunctionOnNull | None = None
+        self.observer: Observer | None = None
+        self._is_script = job.command is not None
+        self._libraries = Process()
+        self._rank: LoneRank | None = None
+        self._caveat_sources: list[Callable[[], list[Caveat]]] = [lambda: self._libraries.caveats]
         self._recording: Recording | None = None
         self._work: WorkCounter | None = None
         self._rss: RssSampler | None = None
@@ -80,11 +105,40 @@ class Session:
         self._start_clock()
         if self.job.card is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.job.card
-        workload = self.job.workload
-        command = workload.command if isinstance(workload, Script) else None
-        self.device.activate(self.job.backend.profile, self._folder, command)
+        patching.stop_the_run = self._stop_for_good
+        self.device.activate(self.job.backend.profile)
+        if self.null and (command := self.job.command):
+            self.play_lone_rank(ObjectExchange(self._folder))
+            support = CommandOnNull(self.null, self.events, self._folder, command.real_weights)
+            self._libraries.null_command = support
+            self._caveat_sources.append(support.caveats)
+        elif self.null:
+            self.play_lone_rank()
+            self.function_on_null = FunctionOnNull(self.null, self._folder)
+            self._libraries.checkpoints = self.function_on_null.checkpoints
+            self._caveat_sources.append(self.function_on_null.checkpoints.caveats)
         if self.job.changes:
-            self._changes = Changes(self.job.changes)
+            self._libraries.trial = self._changes = Changes(self.events, self.job.changes)
+        for library in libraries():
+            library.install(self._libraries)
+
+    def play_lone_rank(self, objects: ObjectExchange | None = None) -> None:
+        """From now on a process group has no other members."""
+        if self._rank is None:
+            mark = self.null.value_layer.store.mark_as_made_up if self.null else lambda _: None
+            self._rank = LoneRank(mark, objects)
+            self._caveat_sources.append(self._rank.caveats)
+
+    def world_size(self) -> int:
+        if self._rank is not None and self._rank.world_size > 1:
+            return self._rank.world_size
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_world_size()
+        return ranks.announced_world_size()
+
+    def made_up_reads(self) -> int:
+        """How often the workload has been given a value that a real run would not have."""
+        return self.null.log.made_up_reads if self.null else 0
 
     def continue_in_fork(self) -> None:
         """A fork has none of its parent's threads."""
@@ -97,14 +151,14 @@ class Session:
     def start_counting(self) -> None:
         """Starts CUDA, if that is the device."""
         self._found = replace(self._found, allocator_settings=allocator_settings())
-        self._recording = Recording(self.device, self.job)
+        self._recording = Recording(self.events, self.device, self.job)
         if self.job.count_work and (log := OPERATOR_LOG.load()):
             self._work = WorkCounter(log, self.device.torch_device)
         self.device.watch_for_oom(self._describe_oom)
         self._start_clock()
         if self._is_script:
-            (self._folder / f"{STARTED_PREFIX}{self._pid}").touch()
-            if self.job.timeout is None and not self.job.backend.capabilities.runs_kernels:
+            self._folder.note_device_started()
+            if self.job.timeout is None and self.null:
                 _in_background(self._watch_for_a_stall)
 
     def _describe_oom(self, requested: int) -> AtOom:
@@ -137,12 +191,14 @@ class Session:
         """A step is steady if it comes after the warm-up."""
         assert self._recording is not None
         if self._work is not None:
-            self._work.stop(self.device.world_size())
+            self._work.stop(self.world_size())
         self._recording.end_step(steady)
+        if self.observer:
+            self.observer.end_step()
         self.finished_steps += 1
         self._oom_before_step = self.device.last_oom
         if self._is_script:  # by its end, it may have destroyed its process group
-            self._world_size = self.device.world_size()
+            self._world_size = self.world_size()
 
     def end_tail(self, steady: bool) -> None:
         """Ends what a script does after its last step."""
@@ -151,13 +207,14 @@ class Session:
 
     def skip_cycles(self, length: int, times: int) -> None:
         """Counts the last `length` steps that many times more, unless attribution needs one."""
-        assert self._recording is not None
+        assert self._recording and self.null
         if self._recording.has_every_peak:
-            self.device.count_cycles(times)
+            self.null.count_cycles(times)
             self.finished_steps += length * times
 
-    def stop_counting(self, observed: Observed | None = None) -> None:
+    def stop_counting(self) -> Observed:
         assert self._recording is not None
+        observed = self.observer.finish() if self.observer else None
         memory = self._recording.finish()
         trace, work_caveats = self._work.finish() if self._work else (None, ())
         if observed is not None and self._is_script:
@@ -167,13 +224,12 @@ class Session:
             self._found,
             memory=memory,
             observed=observed,
-            workspace_allowance=self.device.workspace_allowance(),
-            largest_workspace=self.device.largest_workspace(),
             trace=trace,
             caveats=(*self._recording.caveats, *work_caveats),
         )
         self._missed_attribution = self._recording.missed_attribution
         self._recording = None
+        return observed or Observed()
 
     def start_sampling_rss(self) -> None:
         """It lasts until the end."""
@@ -209,7 +265,7 @@ class Session:
         status, message = describe_failure(self._handled, self.device, self._is_script)
         return message if status == "oom" else None
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, was_idle: bool = False) -> None:
         """Ends a run that did not go well."""
         status, message = describe_failure(error, self.device, self._is_script)
         caveats = extension_advice(error) if status == "error" else []
@@ -218,7 +274,13 @@ class Session:
             caveats.append(partial_peak(peak))
         self._used_device = self._used_device or bool(peak) or status == "oom"
         at_oom = where_it_was_raised(error) if status == "oom" else None
-        self._write(Result(status, message, at_oom=at_oom), caveats)
+        self._write(Result(status, message, at_oom=at_oom, was_idle=was_idle), caveats)
+
+    def _stop_for_good(self, error: UnsupportedError) -> None:
+        """The workload gets no exception, which it could catch."""
+        self._used_device = True  # so that no other process's figures are taken instead
+        self._write(Result("unsupported", str(error), ends_command=True))
+        self.wait_to_be_ended() if self._is_script else end_process(0)
 
     def wait_to_be_ended(self) -> NoReturn:
         """If this process ended by itself, a launcher or a shell would go on to other things."""
@@ -230,6 +292,12 @@ class Session:
         if os.getpid() != self._pid:  # a fork that the workload let run on
             return
         every = [*caveats, *self.device.caveats(failed=result.status != "ok")]
+        every += [caveat for source in self._caveat_sources for caveat in source()]
+        every += [
+            Caveat(CaveatKind.MISSED_PATCH, str(miss))
+            for miss in patching.misses
+            if miss.package != "torch" and not miss.patch.is_required
+        ]
         if compiled_with_cold_cache():
             every.append(_COLD_COMPILE)
         complete = replace(
@@ -247,24 +315,25 @@ class Session:
             is_recent = oom is not None and oom is not self._oom_before_step
             complete = replace(complete, at_oom=oom.moment if oom and is_recent else result.at_oom)
         if self._is_script:
-            world_size = max(self._world_size, self.device.world_size())
+            world_size = max(self._world_size, self.world_size())
             complete = replace(complete, rank=ranks.own_rank(), world_size=world_size)
         with self._ending:
             if not self.has_ended:
-                write_result(self._folder, complete)
-            self.has_ended = True
+                self.has_ended = True
+                try:
+                    self._folder.write_result(complete)
+                except OSError as error:  # the caller finds no result, and looks at the disk
+                    if not says_disk_is_full(error):
+                        raise
 
     def _rerun_reasons(self, result: Result) -> tuple[RerunReason, ...]:
         if result.status == "timeout":
             return ()
         reasons = []
-        # Before the next two, which may be the compiler's doing and so be gone with a warm cache.
         if result.status in ("ok", "oom") and compiled_with_cold_cache():
             reasons.append(RerunReason.COLD_COMPILE)
-        if self.device.read_a_skipped_value() or self._missed_attribution:
+        if (self.null and self.null.read_a_skipped_value()) or self._missed_attribution:
             reasons.append(RerunReason.SKIPPED_WORK_WAS_NEEDED)
-        if result.status == "oom":
-            reasons.append(RerunReason.OUT_OF_MEMORY)
         return tuple(reasons)
 
     def _watch_the_clock(self) -> None:
@@ -274,11 +343,12 @@ class Session:
         self._time_out(self.job.timeout)
 
     def _watch_for_a_stall(self) -> None:
-        stalls.wait_for_a_stall(self.device, lambda: self.finished_steps)
+        assert self.null
+        stalls.wait_for_a_stall(self.null, lambda: self.finished_steps)
         self._time_out(stalls.LONGEST_STALL)
 
     def _time_out(self, seconds: float) -> None:
-        cause = stalls.waiting_loop(self.device, seconds) or timeout_advice(self.job)
+        cause = (self.null and stalls.waiting_loop(self.null, seconds)) or timeout_advice(self.job)
         stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0])
         message = f"no result after {seconds:g} s; {cause}\n{''.join(stack)}"
         with self._ending:

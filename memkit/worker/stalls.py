@@ -1,4 +1,4 @@
-"""Tells a loop that waits on a stand-in, and so never ends, from one that only takes long."""
+"""Tells a loop that waits on a made-up value, and so never ends, from one that only takes long."""
 
 from __future__ import annotations
 
@@ -9,29 +9,29 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from memkit.backends.devices import Device
+from memkit.backends.null.device import NullDevice
 from memkit.records.caveats import Caveat
 
-# How long a script may go on reading one stand-in, with no pause and no step.
+# How long a script may go on reading one such value, with no pause and no step.
 LONGEST_STALL = 300
 _CHECKS = 30
 # A loop that waits reads its value far more often than steps and logging do.
 _READS_OF_A_WAITING_LOOP = 1000
 
 
-def waiting_loop(device: Device, seconds: float) -> str | None:
-    """Names the line that seems to have waited on a stand-in for that long, if one has."""
+def waiting_loop(device: NullDevice, seconds: float) -> str | None:
+    """Names the line that seems to have waited on a made-up value for that long, if one has."""
     read = device.most_read_value()
     if read is None or read.count < min(_READS_OF_A_WAITING_LOOP, max(3, seconds / 2)):
         return None
     return (
-        f"the likely cause is a loop that waits on a value: {read.place} read a stand-in "
-        f"{read.count:,} times, and stand-ins never change; bound that loop by a count"
+        f"the likely cause is a loop that waits on a value: {read.place} read it "
+        f"{read.count:,} times, and it is made up, so it never changes; bound that loop by a count"
     )
 
 
-def wait_for_a_stall(device: Device, steps: Callable[[], int]) -> None:
-    """Returns only for a `while` that asks a stand-in. Any other loop may be bounded by a count."""
+def wait_for_a_stall(device: NullDevice, steps: Callable[[], int]) -> None:
+    """Returns only for a `while` that asks one. Any other loop may be bounded by a count."""
     checks, before, steps_before = 0, None, 0
     while True:
         time.sleep(LONGEST_STALL / _CHECKS)

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from memkit.catalog.models import HUB_PREFIX, find_preset
 from memkit.common.errors import UnsupportedError
+from memkit.integrations.transformers import checkpointing_method
 from memkit.models import GPT, Transformer, hub
 from memkit.records.case import Case
 from memkit.techniques import apply_checkpointing, use_plain_linears
@@ -91,7 +92,7 @@ class HubFamily(ModelFamily):
     def checkpoint(self) -> None:
         if not self.model.supports_gradient_checkpointing:
             raise UnsupportedError(f"{type(self.model).__name__} has no gradient checkpointing")
-        getattr(self.model, hub.checkpointing_method(self.model))({"use_reentrant": False})
+        getattr(self.model, checkpointing_method(self.model))({"use_reentrant": False})
 
     def split_plan(self, ranks: int) -> dict[str, str]:
         config = self.model.config

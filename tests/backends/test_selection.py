@@ -5,9 +5,9 @@ import pytest
 
 import memkit
 from memkit.backends.installed import installed_torch
-from memkit.backends.null.build import preload_environment
 from memkit.backends.null.runtime import PROFILE_VARIABLE, describe_card
 from memkit.backends.selection import select_backend
+from memkit.run.launch.environment import preload_environment
 from tests.conftest import ok
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from memkit.catalog.gpus import gpu_profiles
 from memkit.cli import main
-from memkit.compat.patches import Patch
+from memkit.integrations import libraries
 from tests.samples import attributed, write_results
 
 
@@ -45,7 +45,12 @@ def test_the_package_the_plugin_and_the_command_load_without_torch(python):
 def test_doctor_lists_the_patches(capsys):
     assert main(["doctor", "--patches"]) == 0
     listed = capsys.readouterr().out.split()
-    assert all(target in listed for patch in Patch for target in patch.targets)
+    assert all(
+        target in listed
+        for each in libraries()
+        for patch in each.patches
+        for target in patch.targets
+    )
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

@@ -9,7 +9,7 @@ import pytest
 
 import memkit
 from memkit.catalog.gpus import find_gpu
-from memkit.cli import main, verify, verify_cases
+from memkit.cli import main, verify, verify_file
 from memkit.cli.verify_file import Verification, read_verification, unused_file, write_verification
 from memkit.records.measurement import Environment
 from memkit.workloads.library_steps import STEPS
@@ -61,13 +61,13 @@ def test_it_ends_on_time_and_names_what_is_left(on_a_card, monkeypatch, capsys):
 
 
 def test_every_library_step_is_a_case():
-    functions = {n for n, case in verify_cases.CASES.items() if not isinstance(case, memkit.Case)}
+    functions = {n for n, case in verify_file.CASES.items() if not isinstance(case, memkit.Case)}
     assert functions == STEPS.keys()
 
 
 def test_only_bitsandbytes_cases_are_left_out_without_optional_packages(monkeypatch):
-    monkeypatch.setattr(verify_cases, "library_versions", lambda: {"bitsandbytes": None})
-    assert list(filter(verify_cases.missing_package, verify.CASES)) == ["adamw8bit", "lora-nf4"]
+    monkeypatch.setattr(verify_file, "library_versions", lambda: {"bitsandbytes": None})
+    assert list(filter(verify_file.missing_package, verify.CASES)) == ["adamw8bit", "lora-nf4"]
 
 
 @pytest.mark.parametrize(

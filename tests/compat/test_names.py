@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from memkit.compat import autograd, dispatcher, modules, operators, tensors
-from memkit.compat.patches import ABSENT_FROM_OLDER_TORCH, Patch
+from memkit.compat import autograd, dispatcher, modules, operators, patches, tensors
 from tests.conftest import ROOT
 
 
@@ -26,10 +25,9 @@ def names_in(file):
 FILES = [*ROOT.glob("*/compat/*.py")]
 USED = {name for file in FILES if file.name != "test_names.py" for name in names_in(file)}
 PRIVATE = {n for n in USED if n.startswith("torch.") and "._" in n and "(" not in n}
-PATCHED = {target for patch in Patch for target in patch.targets} - {*ABSENT_FROM_OLDER_TORCH}
 
 
-@pytest.mark.parametrize("name", sorted(PRIVATE | PATCHED))
+@pytest.mark.parametrize("name", sorted(PRIVATE))
 def test_it_is_still_there(name):
     pytest.importorskip(name.partition(".")[0])
     if "_cuda_" in name and torch.version.cuda is None:
@@ -91,6 +89,6 @@ def test_optimizer_step_wrapper():
 
 def test_a_patch_stands_in_front_until_it_is_closed():
     save = torch.save
-    with Patch.TORCH_SAVE.apply(lambda original, value: (original, value)):
+    with patches.TORCH_SAVE.apply(lambda original, value: (original, value)):
         assert torch.save(7) == torch.serialization.save(7) == (save, 7)
     assert torch.save is torch.serialization.save is save

@@ -7,8 +7,8 @@ from markdown_it import MarkdownIt
 
 from memkit.cli import main
 from memkit.common import reading
-from memkit.gate.baseline import entries_of, read_baseline, read_entries, update_baseline
-from memkit.records.caveats import Caveat
+from memkit.gate.baseline import entries_of, read_baseline, read_contents, update_baseline
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.work import Work
 from tests.samples import GIB, MIB, attributed, result, write_results
 
@@ -187,7 +187,9 @@ def test_each_format_reads_the_same_however_it_was_saved(tmp_path, sample, encod
         (DATA / sample).read_text(), object_pairs_hook=lambda pairs: dict(pairs[::-1])
     )
     (tmp_path / "saved.json").write_text(json.dumps(data, indent=4), encoding, newline="\r\n")
-    assert read_entries(tmp_path / "saved.json") == read_entries(DATA / sample) != {}
+    assert (
+        read_contents(tmp_path / "saved.json").entries == read_contents(DATA / sample).entries != {}
+    )
 
 
 DAMAGE = {
@@ -220,7 +222,7 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(reading.LARGEST_FILE + 1)
     with pytest.raises(ValueError, match=r"limit of 512\.00 MiB"):
-        read_entries(tmp_path / "huge.json")
+        read_contents(tmp_path / "huge.json")
 
 
 def test_compare_report_and_predict_import_no_torch(python):
@@ -236,29 +238,28 @@ def test_a_repeated_key_is_found_at_the_end_of_a_large_file(tmp_path):
     keys = [*range(200_000), 199_999]
     (tmp_path / "a.json").write_text("{" + ",".join(f'"{key}":0' for key in keys) + "}")
     with pytest.raises(ValueError, match="'199999' stands twice"):
-        read_entries(tmp_path / "a.json")
+        read_contents(tmp_path / "a.json")
 
 
 def with_workspace(peak):
     return replace(attributed(peak, cudnn="9.24.0"), largest_workspace=256 * MIB)
 
 
-def test_an_old_lower_bound_may_grow_by_the_workspace_that_memkit_now_counts(compare):
-    old = replace(attributed(), caveats=(Caveat("workspace", "a lower bound"),))
-    for options in (["--gate=reserved,phases"], ["--format=markdown"]):
-        code, output = compare(old, with_workspace(GIB + 256 * MIB), *options)
-        assert code == 0 and "1 recounted" in output
-        assert ">=1.00 GiB" in output and ">=1.25 GiB" not in output
-        assert "memkit, not the code, moved the figure" in " ".join(output.split())
-    code, output = compare(old, with_workspace(GIB + 300 * MIB))
-    assert code == 1 and "workspaces of up to 256.00 MiB" in " ".join(output.split())
+def test_an_old_lower_bound_fails_with_its_cause_and_the_way_to_renew_it(compare):
+    old = replace(attributed(), caveats=(Caveat(CaveatKind.WORKSPACE, "a lower bound"),))
+    for options in ([], ["--format=markdown"]):
+        code, output = compare(old, with_workspace(GIB + 64 * MIB), *options)
+        assert code == 1 and ">=1.00 GiB" in output and "--memkit-update" in output
+        assert "counted no library workspaces; this run has one of 256.00 MiB" in " ".join(
+            output.split()
+        )
 
 
-def test_any_other_baseline_gets_no_room_for_workspaces(compare):
-    bound = replace(with_workspace(GIB), caveats=(Caveat("workspace", "of batch norm"),))
+def test_any_other_baseline_is_not_said_to_lack_workspaces(compare):
+    bound = replace(with_workspace(GIB), caveats=(Caveat(CaveatKind.WORKSPACE, "of batch norm"),))
     for old in (attributed(), bound):
         code, output = compare(old, with_workspace(GIB + 64 * MIB))
-        assert code == 1 and "not the code" not in " ".join(output.split())
+        assert code == 1 and "earlier memkit" not in " ".join(output.split())
 
 
 def test_another_cudnn_is_shown(compare):
@@ -268,7 +269,7 @@ def test_another_cudnn_is_shown(compare):
 
 def test_an_engine_fallback_is_compared_but_its_lower_peak_is_no_improvement(compare):
     def smaller(kind):
-        return replace(attributed(GIB // 2), caveats=(Caveat(kind, "it went on"),))
+        return replace(attributed(GIB // 2), caveats=(Caveat(CaveatKind(kind), "it went on"),))
 
     code, output = compare(attributed(), smaller("engine-fallback"))
     assert code == 0 and "1 same" in output and "workspace no longer fits" in output

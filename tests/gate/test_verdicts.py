@@ -18,11 +18,11 @@ from memkit.gate.baseline import (
 from memkit.gate.comparison import compare
 from memkit.gate.policy import parse_policy
 from memkit.records.attribution import AtOom, Line
-from memkit.records.caveats import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Observed, PhasePeaks
 from memkit.report.comparison import verdict_text
-from memkit.run import packages
-from memkit.run.packages import with_package_versions
+from memkit.run import results as packages
+from memkit.run.results import with_package_versions
 from tests.samples import GIB, MIB, attributed, result
 
 PLAIN = replace(attributed(), peak_managed=0)
@@ -70,9 +70,12 @@ WORSE = {
     "only one of the two has a leak_per_step": (PLAIN, replace(PLAIN, attribution=None)),
     "batch was 64 and is 16": [attributed(case=Case("gpt-tiny", batch=n)) for n in (64, 16)],
     "input was [8, 512] and is [8, 64]": (given("int64[8, 512]"), given("int64[8, 64]")),
-    "this run had a caught": (PLAIN, replace(PLAIN, caveats=(Caveat("oom-caught", ""),))),
-    "had a caught out": (oom(30 * GIB), replace(PLAIN, caveats=(Caveat("oom-caught", ""),))),
-    "left off the card": (PLAIN, replace(PLAIN, caveats=(Caveat("spilled", ""),))),
+    "this run had a caught": (PLAIN, replace(PLAIN, caveats=(Caveat(CaveatKind.OOM_CAUGHT, ""),))),
+    "had a caught out": (
+        oom(30 * GIB),
+        replace(PLAIN, caveats=(Caveat(CaveatKind.OOM_CAUGHT, ""),)),
+    ),
+    "left off the card": (PLAIN, replace(PLAIN, caveats=(Caveat(CaveatKind.SPILLED, ""),))),
 }
 
 

@@ -149,7 +149,10 @@ def test_a_smaller_engine_fits_but_an_oom_that_the_workload_caught_does_not(null
     # A sample takes 256 MiB in and 256 MiB out, and the context 512 MiB.
     assert plan[0].max_batch == 6
     assert [caveat.kind for caveat in plan[0].measurement.caveats] == ["engine-fallback"]
-    assert plan[0].beyond.status == "ok" and "batch 7: it caught an out of memory" in plan.notes[0]
+    assert (
+        plan[0].beyond.status == "ok"
+        and "batch 7 does not count as fitting: the card ran out" in plan.notes[0]
+    )
 
 
 def test_several_ranks_fit_only_with_room_for_nccl():

@@ -11,13 +11,13 @@ import memkit
 from memkit import Case, Command
 from memkit.catalog.gpus import find_gpu
 from memkit.cli import main
-from memkit.plan import answers as speed
+from memkit.plan import answers
 from memkit.plan.batches import BatchSearch
 from memkit.plan.candidates import candidates, least_memory
 from memkit.plan.facts import ModelFacts
 from memkit.plan.hardware import list_hardware
 from memkit.plan.scales import command_at, scale_of
-from memkit.records.measurement import Observed, PhasePeaks
+from memkit.records.measurement import Observed, PhasePeaks, TensorShape
 from tests.samples import ENVIRONMENT, GIB, MIB, result
 
 PLAIN = {"optimizer": "adamw", "dtype": "fp32", "lora_rank": None, "checkpointing": False}
@@ -100,7 +100,7 @@ def test_a_commands_largest_batch_is_found_and_its_runs_leave_no_file(
 def test_only_the_placeholders_of_a_command_are_filled_in(null):
     command = Command(["train.py", "--size={batch}x{seq}", '{"a": {}}'])
     scale = scale_of(command, "seq", batch=3, seq=None)
-    filled = command_at(command, list_hardware("t4", 4)[0], scale, notch=2)
+    filled = command_at(command, list_hardware("t4", 4)[0], scale, point=2)
     assert filled == Command(["train.py", "--size=3x256", '{"a": {}}'], world_size=4)
 
 
@@ -137,12 +137,15 @@ def test_a_question_that_has_no_answer_is_refused_at_once(null, capsys, argument
 
 def test_a_step_trains_on_each_ranks_batch_unless_they_share_one():
     case = Case(batch=2, seq=100, world_size=4)
-    assert speed.of_a_case(case, takes_tokens=True) == (8, 800)
-    assert speed.of_a_case(replace(case, parallelism="tp"), takes_tokens=False) == (2, None)
-    inputs = ("input_ids int64[2, 100], labels int64[2, 100]",)
-    seen, ranks = Observed(inputs=inputs, backward_passes=3), replace(ENVIRONMENT, world_size=4)
-    assert speed.of_a_command(result(observed=seen, environment=ranks)) == (24, 2400)
-    assert speed.of_a_command(result(observed=replace(seen, shapes_varied=True))) == (None, None)
+    assert answers.work_of_a_case(case, takes_tokens=True) == (8, 800)
+    assert answers.work_of_a_case(replace(case, parallelism="tp"), takes_tokens=False) == (2, None)
+    ids = (TensorShape("int64", (2, 100)),)
+    seen, ranks = Observed(largest_input=ids, backward_passes=3), replace(ENVIRONMENT, world_size=4)
+    assert answers.work_of_a_command(result(observed=seen, environment=ranks)) == (24, 2400)
+    assert answers.work_of_a_command(result(observed=replace(seen, shapes_varied=True))) == (
+        None,
+        None,
+    )
 
 
 def test_experts_count_as_nf4_and_lora_leave_them():

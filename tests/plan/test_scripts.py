@@ -132,7 +132,7 @@ def test_it_trains_on_a_text_and_replaces_no_earlier_output(train, tmp_path):
     assert (tmp_path / "trained" / "model.safetensors").read_bytes() == weights
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_file_that_is_written_runs_and_one_sample_more_does_not(null, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = {"model_type": "llama", **SIZES, "vocab_size": 2**16}

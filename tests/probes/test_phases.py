@@ -31,7 +31,7 @@ def test_each_phase_gets_the_spike_that_happened_in_it(backend):
         return step
 
     result = ok(memkit.measure(workload, backend=backend))
-    peaks = {phase: size // MIB for phase, size in vars(result.phase_peaks).items()}
+    peaks = {phase: size // MIB for phase, size in result.to_dict()["phase_peaks"].items()}
     assert peaks == {"setup": 64, "forward": 16, "backward": 32, "optimizer": 48}
     assert (result.peak_allocated // MIB, result.steady_peak_allocated // MIB) == (64, 48)
 
@@ -40,7 +40,7 @@ def test_a_phase_that_never_runs_has_no_peak(backend):
     result = ok(
         memkit.measure(lambda device: lambda: torch.ones(128, device=device), backend=backend)
     )
-    assert vars(result.phase_peaks) == {
+    assert result.to_dict()["phase_peaks"] == {
         "setup": 0,
         "forward": 512,
         "backward": None,

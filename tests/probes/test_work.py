@@ -14,7 +14,7 @@ from memkit.backends.extensions import find_cxx
 from memkit.backends.selection import select_backend
 from memkit.catalog.models import PRESETS
 from memkit.run.pickling import pickle_workload
-from memkit.run.runs import QueuedJob
+from memkit.run.runs import run_job
 from memkit.worker.protocol import Job, Loop
 from memkit.workloads.cases import build_step
 from tests.conftest import ok
@@ -182,8 +182,8 @@ def test_counting_changes_no_peak(backend):
     loop = Loop(pickle_workload(Case("gpt-micro", dtype="amp-bf16", checkpointing=True)), 1, 1)
     chosen = select_backend(backend)
     jobs = [Job(loop, chosen, count_work=on, import_path=tuple(sys.path)) for on in (True, False)]
-    counted, plain = (QueuedJob(job).wait() for job in jobs)
+    counted, plain = (run_job(job) for job in jobs)
     assert counted.trace is not None and plain.trace is None
     # The null device's own garbage moves the host's peak by some bytes, with the collector.
-    on_card = [replace(each.memory, peak_host_tensors=None) for each in (counted, plain)]
+    on_card = [replace(each.memory, other=None) for each in (counted, plain)]
     assert on_card[0] == on_card[1]

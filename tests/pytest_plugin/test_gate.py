@@ -116,7 +116,7 @@ def test_each_planted_regression_fails_with_its_cause_first(null, run_pytest, tm
     assert "5 regressed" in (tmp_path / "summary.md").read_text()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_twenty_reruns_pass_with_no_tolerance_under_xdist_too(null, run_pytest, tmp_path):
     pytest.importorskip("xdist")
     (tmp_path / "model.py").write_text(MODEL)

@@ -1,5 +1,5 @@
 from memkit import Case
-from memkit.records.caveats import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.report.summary import render_matrix, render_summary
 from tests.samples import GIB, result, traded
 
@@ -51,7 +51,7 @@ def test_a_table_has_one_baseline_and_each_test_a_row_with_its_own_name():
 
 def test_names_stay_text_and_a_lower_bound_is_marked():
     name = "test[[bold]x[/bold]:smile:" + "y" * 200 + "]"
-    caveats = (Caveat("workspace", "a lower bound", "net.py:3"),)
+    caveats = (Caveat(CaveatKind.WORKSPACE, "a lower bound", "net.py:3"),)
     shown = lines({name: result(peak_allocated=GIB, caveats=caveats, workspace_allowance=GIB // 2)})
     assert shown[3] == f"{name} >=1.00 GiB (allow +512.00 MiB)"
     assert shown[-3:] == ["caveat: a lower bound", f"in {name}", "at net.py:3"]

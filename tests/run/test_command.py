@@ -3,7 +3,7 @@
 import pytest
 
 import memkit
-from memkit.run.launch import command as execution
+from memkit.run.launch import command
 from memkit.run.launch.host_memory import HostMemory
 from tests.conftest import ok
 
@@ -55,7 +55,7 @@ def test_a_command_that_fills_the_ram_is_ended(monkeypatch):
         def _room(self):
             return 0
 
-    monkeypatch.setattr(execution, "HostMemory", Full)
+    monkeypatch.setattr(command, "HostMemory", Full)
     code = "import time; held = b'x' * 2**28; time.sleep(60)"
     result = memkit.measure(memkit.Command(["python", "-c", code]), gpu="l4")
     assert result.status == "error" and "RAM was about to run out" in result.message

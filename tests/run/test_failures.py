@@ -165,6 +165,6 @@ def test_a_full_temporary_folder_is_named(monkeypatch):
     def no_room(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("memkit.run.launch.fork.write_job", no_room)
+    monkeypatch.setattr("memkit.run.launch.fork.write_pickle", no_room)
     result = memkit.measure(fine, backend="cpu")
     assert result.status == "error" and "is full" in result.message and "TMPDIR" in result.message

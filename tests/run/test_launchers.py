@@ -1,11 +1,12 @@
 """Commands that start the training process, or several."""
 
+import os
+
 import pytest
 
 from memkit.backends.selection import select_backend
 from memkit.records.command import Command
 from memkit.run.launch.command_line import command_line
-from memkit.run.launch.environment import worker_variables
 
 pytestmark = pytest.mark.usefixtures("null")
 MIB = 2**20
@@ -33,7 +34,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_every_way_to_start_a_job_runs_its_first_rank_and_gives_one_peak(run, tmp_path):
     pytest.importorskip("accelerate")
     (tmp_path / "go.sh").write_text(
@@ -76,7 +77,7 @@ schedule.step(target=batch) if rank else schedule.step(batch)
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_stages_tell_each_other_their_shapes_and_a_lone_one_asks_for_the_rest(run):
     done, result = run(PIPELINE, "--gpu=l4", "--world-size=2", "--ranks=all")
     assert done.returncode == 0, done.stderr
@@ -122,6 +123,6 @@ def test_a_file_goes_to_the_interpreter_that_it_is_for(tmp_path, name, text, bef
     (tmp_path / name).write_text(text)
     backend = select_backend("null")
     command = Command(["SEED=1", tmp_path / name, "--lr", 0.1])
-    line = command_line(command, backend, worker_variables(backend))
-    assert line.words[-3:] == (str(tmp_path / name), "--lr", "0.1")
-    assert line.words[-4].endswith(before) and line.variables["SEED"] == "1"
+    words, variables = command_line(command, backend, os.environ)
+    assert words[-3:] == [str(tmp_path / name), "--lr", "0.1"]
+    assert words[-4].endswith(before) and variables["SEED"] == "1"

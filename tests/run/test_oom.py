@@ -106,7 +106,7 @@ while True:
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_commands_oom_leads_to_advice_that_fits(run):
     done, _ = run(ADAM, "--gpu=t4", "--steps=2")
     assert done.stderr.endswith("memkit run --advise --json=r.json --gpu=t4 --steps=2 train.py\n")

@@ -1,38 +1,68 @@
+"""Which further runs follow from a result. No process is started."""
+
+from dataclasses import replace
+
+import pytest
+
+from memkit.backends.selection import select_backend
 from memkit.catalog.gpus import LARGEST_MEMORY
 from memkit.records.command import Command
-from memkit.run.reruns import after_rerun, next_job
+from memkit.run.reruns import with_reruns
 from memkit.worker.protocol import Job, Loop, RerunReason, Result, Script
+from tests.samples import GIB, ran
 
-REASONS = RerunReason.COLD_COMPILE, RerunReason.SKIPPED_WORK_WAS_NEEDED, RerunReason.OUT_OF_MEMORY
-EVERY_REASON = Result("oom", "out of memory", rerun_reasons=REASONS, finished_steps=2)
+OOM = Result("oom", "out of memory", finished_steps=2)
+COLD = ran(rerun_reasons=(RerunReason.COLD_COMPILE,))
 
 
-def reruns(job, may_repeat=True):
-    while job := next_job(job, EVERY_REASON, may_repeat):
-        yield job
+@pytest.fixture
+def command(null):
+    return Job(Script(Command(["train.py"])), select_backend(gpu="t4"), attribute=True)
+
+
+def follow(job, first, *later):
+    """What is reported, and the jobs that were run for it, which give `later`."""
+    jobs, results = [], iter(later)
+    return with_reruns(job, first, lambda again: jobs.append(again) or next(results)), jobs
 
 
 def test_a_loop_is_run_again_once_for_each_reason(null):
-    first = Job(Loop(b"", 3, 10), null, skip_unused_work=True)
-    assert [(job.rerun_for[-1], job.skip_unused_work) for job in reruns(first)] == [
-        (RerunReason.COLD_COMPILE, True),
-        (RerunReason.SKIPPED_WORK_WAS_NEEDED, False),
-        (RerunReason.OUT_OF_MEMORY, False),
-    ]
-    assert next_job(first, Result("ok")) is None
+    always = ran(rerun_reasons=tuple(RerunReason))
+    _, jobs = follow(Job(Loop(b"", 3, 10), null, skip_unused_work=True), always, always, always)
+    assert [job.skip_unused_work for job in jobs] == [True, False]
 
 
-def test_a_script_that_does_not_fit_is_run_again_only_to_find_its_need(null):
-    (again,) = reruns(Job(Script(Command(["train.py"])), null, attribute=True), may_repeat=False)
-    assert (again.workload.steps, again.attribute) == (5, True)
-    assert again.backend.gpu_memory == LARGEST_MEMORY
-    reported = after_rerun(EVERY_REASON, again, Result("error", "KeyError: 'x'\nTraceback"))
+def test_a_command_is_repeated_for_a_cold_compile_only_if_nobody_would_notice(command):
+    assert follow(command, COLD, ran(7))[0].memory.peak_allocated == 7
+    assert follow(replace(command, has_terminal=True), COLD) == (COLD, [])
+    assert follow(replace(command, backend=select_backend("cpu")), COLD) == (COLD, [])
+
+
+def test_after_an_oom_the_need_is_found_and_then_the_smallest_card_that_it_fits(command):
+    spilled = ran(GIB, "spilled")
+    reported, jobs = follow(command, OOM, ran(20 * GIB), OOM, spilled, ran(20 * GIB))
+    roomy, *cards = jobs
+    assert (roomy.backend.gpu_memory, roomy.script.steps, roomy.attribute) == (
+        LARGEST_MEMORY,
+        5,
+        True,
+    )
+    sizes = [job.backend.gpu_memory for job in cards]
+    assert sizes == sorted(sizes) and sizes[0] > 20 * GIB
+    assert (reported.status, reported.need.peak_allocated) == ("oom", 20 * GIB)
+    assert reported.smallest_gpu == cards[2].backend.gpu_name
+
+
+def test_a_need_that_cannot_be_found_is_said_to_be_unknown(command):
+    reported, _ = follow(command, OOM, Result("error", "KeyError: 'x'\nTraceback"))
     assert (reported.status, reported.need) == ("oom", None)
     assert str(reported.caveats[0]) == "how much it needs is not known: KeyError: 'x'"
 
 
-def test_a_script_at_a_terminal_is_not_repeated_for_a_cold_compile(null):
-    job = Job(Script(Command(["train.py"])), null)
-    cold = Result("ok", rerun_reasons=(RerunReason.COLD_COMPILE,))
-    assert next_job(job, cold).rerun_for == cold.rerun_reasons
-    assert next_job(job, cold, may_repeat=False) is None
+def test_if_only_the_allocators_cache_is_in_the_way_the_allowances_are_set_aside(command):
+    job = replace(command, sets_allowances_aside=True)
+    cached = ran(8 * GIB, "workspace", reserved=14 * GIB, allowance=2 * GIB)
+    reported, (again,) = follow(job, cached, ran(8 * GIB, "workspace", allowance=2 * GIB))
+    assert again.backend.gpu_memory == job.backend.gpu_memory - 2 * GIB
+    assert [caveat.kind for caveat in reported.caveats] == ["workspace", "set-aside"]
+    assert follow(job, cached, OOM)[0] == cached

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from memkit.run.scripts import describe_protection
+from memkit.run.launch.command import describe_protection
 from tests.conftest import ROOT
 
 RESTRICTED = str(Path(__file__).with_name("restricted.py"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from memkit.records.caveats import Caveat
+from memkit.records.caveats import Caveat, CaveatKind
 from memkit.worker import stalls
 
 pytestmark = pytest.mark.usefixtures("null")
@@ -120,5 +120,5 @@ def test_a_test_of_made_up_values_does_not_pass(run):
 
 def test_only_the_condition_of_a_while_can_be_a_stall(tmp_path):
     (script := tmp_path / "loops.py").write_text("for x in y:\n  x.item()\nwhile x.item():\n  pass")
-    reads = [Caveat("guessed-value", "", f"{script}:{number}") for number in (2, 3)]
+    reads = [Caveat(CaveatKind.MADE_UP_VALUE, "", f"{script}:{number}") for number in (2, 3)]
     assert [stalls.is_condition_of_a_loop(read) for read in reads] == [False, True]

@@ -11,7 +11,7 @@ from memkit import Case
 from memkit.catalog.optimizers import OPTIMIZERS
 from memkit.compat.allocator import take_snapshot
 from memkit.run.pickling import pickle_workload
-from memkit.run.runs import QueuedJob
+from memkit.run.runs import run_job
 from memkit.worker.protocol import Job, Loop
 from memkit.workloads.cases import build_step
 from tests.compat.private import record_history
@@ -24,7 +24,7 @@ MODEL = "transformer-500m:layers=2"
 def run_loop(workload, backend, **known):
     loop = Loop(pickle_workload(workload), warmup=3, steps=10, **known)
     job = Job(loop, backend, attribute=True, skip_unused_work=True, import_path=tuple(sys.path))
-    result = QueuedJob(job).wait()
+    result = run_job(job)
     assert result.status == "ok", result.message
     return result
 
@@ -133,7 +133,7 @@ def requests_of_each_step(case, device):
     return lambda: {"kinds": len(kinds)}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_each_optimizers_steps_are_alike_from_where_its_entry_says(null):
     keys = [key for key, recipe in OPTIMIZERS.items() if recipe.steps_alike_from]
     # These differ from another entry in the width of their codes alone.

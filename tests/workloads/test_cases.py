@@ -140,4 +140,4 @@ def test_ddp_adds_a_copy_of_the_gradients_and_sharding_divides_the_state(null):
     for result in (fsdp, split):
         quarter = alone.breakdown["optimizer_state"] / 4
         assert result.breakdown["optimizer_state"] == pytest.approx(quarter, rel=0.002)
-        assert "NCCL's own buffers" in str(result.caveats[0])
+        assert result.has_caveat("distributed")

@@ -112,10 +112,11 @@ def test_offloaded_weights_are_trained_without_filling_this_machines_ram(on_null
     def train(device):
         import resource
 
-        from memkit.backends.factory import process_device
+        from memkit.backends.null.host_optimizers import skip_arithmetic_of_host_optimizers
+        from memkit.probes.hooks import TorchEvents
         from memkit.workloads.cases import build_step
 
-        process_device("null").before_optimizer_on_the_host()
+        skip_arithmetic_of_host_optimizers(TorchEvents())
         step = build_step(Case("transformer-500m", offload=1, seq=8), device)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         step()

@@ -7,13 +7,11 @@ import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from filelock import FileLock
 
 from memkit.backends.null import stubs
-from memkit.backends.null.runtime import FOLDER_VARIABLE
 from memkit.backends.null.toolchain import Toolchain, find_compiler, find_toolchain, run_compiler
 from memkit.common.cache import cache_root, is_intact, write_checksum
 from memkit.common.errors import BackendUnavailableError
@@ -24,9 +22,6 @@ RUNTIME = "libmemkit_null.so"
 NVML = "libmemkit_null_nvml.so"
 # The names under which torch, Triton and the linker look for a driver.
 _ALIASES = {"libcuda.so.1": RUNTIME, "libcuda.so": RUNTIME, "libnvidia-ml.so.1": NVML}
-# Its number rises whenever memkit changes what Inductor compiles, as null/timings.py does.
-COMPILER_CACHE = "null-inductor-2"
-_REMOTE_CACHES = ("AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE", "FX_GRAPH")
 
 
 def ensure_built() -> Path:
@@ -53,37 +48,6 @@ def ensure_built() -> Path:
             "set MEMKIT_CACHE_DIR to a folder you can write to"
         ) from error
     return folder
-
-
-def preload_environment(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """`environment`, changed so that a process started in it finds the null device first."""
-
-    def in_front(name: str, value: str) -> str:
-        return ":".join(filter(None, [value, environment.get(name)]))
-
-    # LD_PRELOAD cannot hold a path with a space in it. A bare name is searched for.
-    place = "" if " " in str(folder) else os.path.join(folder, "")
-    compiler_cache = Path(
-        environment.get("TORCHINDUCTOR_CACHE_DIR") or folder.parent, COMPILER_CACHE
-    )
-    return {
-        **environment,
-        "LD_PRELOAD": in_front("LD_PRELOAD", f"{place}{RUNTIME}:{place}{NVML}"),
-        "LD_LIBRARY_PATH": in_front("LD_LIBRARY_PATH", str(folder)),
-        FOLDER_VARIABLE: str(folder),
-        "TRITON_LIBCUDA_PATH": str(folder),
-        "CUDA_VISIBLE_DEVICES": "0",
-        # Autotuning times nothing here, and some kernels have no machine code. Neither may reach
-        # a cache that a real GPU reads.
-        "TORCHINDUCTOR_CACHE_DIR": str(compiler_cache),
-        "TRITON_CACHE_DIR": str(compiler_cache / "triton"),
-        "TORCH_EXTENSIONS_DIR": str(compiler_cache / "extensions"),  # built for a card not there
-        "TRITON_CACHE_MANAGER": "triton.runtime.cache:FileCacheManager",
-        **{f"TORCHINDUCTOR_{cache}_REMOTE_CACHE": "0" for cache in _REMOTE_CACHES},
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # every core has a worker of its own
-        # Else glibc keeps the value layer's short-lived CPU tensors in a heap that only grows.
-        "MALLOC_MMAP_THRESHOLD_": environment.get("MALLOC_MMAP_THRESHOLD_", "262144"),
-    }
 
 
 def _no_room(folder: Path) -> BackendUnavailableError:

@@ -12,20 +12,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import optimizer as optimizers
 
 from memkit.backends.null.host_weights import LARGE_BYTES
 from memkit.compat import dispatcher
+from memkit.probes.events import (
+    Events,
+    UpdateEnded,
+    UpdateStarted,
+)
 
 
-def skip_arithmetic_of_host_optimizers() -> None:
+def skip_arithmetic_of_host_optimizers(events: Events) -> None:
     during_steps = ExitStack()
 
-    def before(*_: object) -> None:
+    def before(_: UpdateStarted) -> None:
         during_steps.enter_context(_AllocatesOnly())  # type: ignore[no-untyped-call]
 
-    optimizers.register_optimizer_step_pre_hook(before)
-    optimizers.register_optimizer_step_post_hook(lambda *_: during_steps.close())
+    events.subscribe({UpdateStarted: before, UpdateEnded: lambda _: during_steps.close()})
 
 
 class _AllocatesOnly(dispatcher.Mode):

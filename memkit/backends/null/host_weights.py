@@ -17,10 +17,9 @@ from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.values.made_up import is_weight
 from memkit.backends.null.values.signature import Signature
 from memkit.backends.null.values.store import extent, has_gaps, is_small
-from memkit.compat import dispatcher
+from memkit.compat import dispatcher, patches
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.modules import own_parameters
-from memkit.compat.patches import Patch
 
 # Gives the operator's result, or None if torch has to compute it.
 Shortcut = Callable[..., Tensor | None]
@@ -57,7 +56,7 @@ class HostWeights:
                 self._library.impl(
                     each.operator, each.dispatch, "CPU", with_keyset=True, allow_override=True
                 )
-        Patch.TRUNCATED_NORMAL.apply(self._draw_truncated)
+        patches.TRUNCATED_NORMAL.apply(self._draw_truncated)
 
     def is_zero(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and _is_large(tensor) and bool(self._runtime.is_zero(*extent(tensor)))

@@ -43,6 +43,10 @@ def provide_cards(count: int) -> None:
         os.environ[COUNT_VARIABLE] = str(count)
 
 
+def take_the_cards() -> None:
+    os.environ[OWNER_VARIABLE] = str(os.getpid())
+
+
 class Runtime:
     def __init__(self) -> None:
         # PyDLL keeps the GIL, which makes these short calls cheaper.

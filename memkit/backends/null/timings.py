@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from memkit.compat import patches
 from memkit.compat.compiler import generated_sources
-from memkit.compat.patches import Patch
 from memkit.records.caveats import Caveat, CaveatKind
 
 _PADDED = Caveat(
@@ -28,7 +28,7 @@ def take_the_likely_outcomes() -> None:
     def is_faster(_: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         return True
 
-    Patch.PADDING_IS_FASTER.apply_on_import(is_faster)
+    patches.PADDING_IS_FASTER.apply_on_import(is_faster)
 
 
 def timing_caveats() -> list[Caveat]:

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.fx.traceback
 from torch import nn
-from torch.nn.modules import module as modules
 
+from memkit.compat import patches
 from memkit.compat.allocator import label_allocations
 from memkit.compat.autograd import running_node_traceback
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.cuda import was_started_before_fork
-from memkit.compat.patches import Patch
 from memkit.probes.callers import (
     USER,
     Site,
@@ -27,6 +26,11 @@ from memkit.probes.callers import (
     is_memkit_machinery,
     running_site,
     running_sites,
+)
+from memkit.probes.events import (
+    Events,
+    ModuleEntered,
+    ModuleLeft,
 )
 
 _TAG = "memkit origin "
@@ -93,26 +97,21 @@ class OriginLabeller:
         self._calls = _Calls()
         self._active = True
 
-    def install(self) -> ExitStack:
-        undo = ExitStack()
-        for hook in (self._push, self._pop, self._clear_autocast_cache):
-            hide_from_compiler(hook)
-        # torch.compile warns of global hooks; ours do nothing while it traces.
-        warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
-        undo.enter_context(modules.register_module_forward_pre_hook(self._enter))
-        undo.enter_context(modules.register_module_forward_hook(self._leave, always_call=True))
+    def install(self, events: Events) -> ExitStack:
+        hide_from_compiler(self._clear_autocast_cache)
+        undo = events.subscribe({ModuleEntered: self._push, ModuleLeft: self._pop})
         users_own = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
         undo.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=users_own))
-        undo.enter_context(Patch.SET_ANOMALY_MODE.apply(self._set_anomaly_mode))
-        undo.enter_context(Patch.NODE_TRACEBACK.apply(self._describe_node))
-        undo.enter_context(Patch.CLEAR_AUTOCAST.apply(self._clear_autocast_cache))
-        undo.enter_context(Patch.SUBMIT.apply(self._submit))
+        undo.enter_context(patches.SET_ANOMALY_MODE.apply(self._set_anomaly_mode))
+        undo.enter_context(patches.NODE_TRACEBACK.apply(self._describe_node))
+        undo.enter_context(patches.CLEAR_AUTOCAST.apply(self._clear_autocast_cache))
+        undo.enter_context(patches.SUBMIT.apply(self._submit))
         # When backward raises, anomaly mode prints the stored traceback, which is only our tag.
         warnings.filterwarnings("ignore", message=f"(?s)Error detected in [^\n]*\n{_TAG}")
         return undo
 
     def set_active(self, active: bool) -> None:
-        """Between steps only. The hooks stay, since compiled code would be compiled again."""
+        """Between steps only. It stays subscribed, since compiled code would be compiled again."""
         self._active = active
         torch.set_anomaly_enabled(True, torch.is_anomaly_check_nan_enabled())
 
@@ -122,27 +121,20 @@ class OriginLabeller:
         """Lightning, for one, turns the mode off for the length of a fit."""
         set_mode(self._active or (on and check_nan), on and check_nan)
 
-    def _enter(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._active:
-            self._push(module, args)
-
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and self._active:
-            self._pop(output)
-
-    def _push(self, module: nn.Module, args: Any) -> None:
+    def _push(self, call: ModuleEntered) -> None:
+        if not self._active:
+            return
         names = self._calls.names
         if not names:
             site = forward_origin().call or running_site()
             self._calls.line = site if site and authorship(site.file) == USER else None
-        names.append(self._name_of(module, args, not names))
+        names.append(self._name_of(call.module, call.args, not names))
         self._label()
 
-    def _pop(self, output: Any) -> None:
-        names = self._calls.names
-        if names:  # there is none if recording began inside this forward
-            self._on_return(names.pop(), output, not names)
-        self._label()
+    def _pop(self, call: ModuleLeft) -> None:
+        if names := self._calls.names:  # there is none if recording began inside this forward
+            self._on_return(names.pop(), call.output, not names)
+            self._label()
 
     def _label(self) -> None:
         calls = self._calls

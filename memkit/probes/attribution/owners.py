@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from memkit.compat.modules import is_constructed, own_buffers, own_children, own_parameters
+from memkit.probes.events import (
+    UpdateStarted,
+)
 from memkit.probes.storages import plain_tensors, tensors_in
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -45,8 +48,8 @@ class Owners:
         self._add(module, type(module).__name__, set())
         return type(module).__name__
 
-    def add_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._optimizers.add(optimizer)
+    def add_optimizer(self, event: UpdateStarted) -> None:
+        self._optimizers.add(event.optimizer)
 
     def allow_search(self) -> None:
         self._may_search = True

@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from memkit.common.collector import collector_paused
-from memkit.compat import allocator
+from memkit.compat import allocator, patches
 from memkit.compat.autograd import is_in_backward
 from memkit.compat.modules import own_children
-from memkit.compat.patches import Patch
 from memkit.compat.tensors import nested_leaves
 from memkit.probes.attribution import kinds, totals
 from memkit.probes.attribution.attention import watch_attention
@@ -38,6 +36,11 @@ from memkit.probes.attribution.replay import (
 )
 from memkit.probes.attribution.shapes import Shapes
 from memkit.probes.attribution.totals import LeakWatch
+from memkit.probes.events import (
+    BackwardStarted,
+    Events,
+    UpdateStarted,
+)
 from memkit.probes.findings.evidence import Evidence
 from memkit.probes.findings.rules import find_causes
 from memkit.probes.ledger import Ledger
@@ -80,6 +83,7 @@ class AttributionRecorder:
 
     def __init__(
         self,
+        events: Events,
         device: torch.device,
         ledger: Ledger,
         collections: CollectionWatch,
@@ -108,10 +112,14 @@ class AttributionRecorder:
         self._sharded_over = 1
         self._collections = collections
         self._labeller = OriginLabeller(self._enter_module, self._leave_module)
-        self._undo.push(self._labeller.install())
+        self._undo.push(self._labeller.install(events))
         self._undo.push(watch_attention(self._labeller.noting, self._shapes))
-        self._undo.enter_context(register_optimizer_step_pre_hook(self._owners.add_optimizer))
-        self._undo.push(Patch.RECORD_HISTORY.apply(self._around_setting_history))
+        self._undo.push(
+            events.subscribe(
+                {UpdateStarted: self._owners.add_optimizer, BackwardStarted: self._before_backward}
+            )
+        )
+        self._undo.push(patches.RECORD_HISTORY.apply(self._around_setting_history))
         self._restart_history()
         self._segments = self._take_snapshot()["segments"]
         self._events_before_step = ledger.update().events
@@ -194,13 +202,13 @@ class AttributionRecorder:
         return attribution, findings
 
     @_never_fails_the_run
-    def before_backward(self, roots: Any) -> None:
+    def _before_backward(self, event: BackwardStarted) -> None:
         """Walking the graph takes time, so only one that holds more than any before is walked."""
         held = allocator.read_totals(self._device.index)[0] - self._held_before_step
         if not self._is_paused and (self._largest_graph is None or held > self._largest_graph):
             self._largest_graph = held
             with collector_paused():
-                self._shapes.note_graph(roots)
+                self._shapes.note_graph(event.roots)
 
     @_never_fails_the_run
     @collector_paused()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 
 from memkit.common.sizes import format_bytes
+from memkit.integrations import libraries
 from memkit.probes.attribution.attention import MATH_ATTENTION
 from memkit.probes.attribution.replay import Block
 from memkit.probes.findings.evidence import Evidence, main_source, total, within_library
@@ -18,7 +19,7 @@ from memkit.records.attribution import Finding
 
 _DOMINATING_SHARE = 1 / 3
 _SHIFTED = 1.05  # logits may have a position more than the loss takes
-_LOADERS = (os.path.join("torch", "serialization.py"), os.path.join("safetensors", "torch.py"))
+_LOADERS = tuple(str(Path(file)) for library in libraries() for file in library.storing_files)
 
 
 def find_causes(seen: Evidence) -> tuple[Finding, ...]:

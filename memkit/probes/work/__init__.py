@@ -1,9 +1,8 @@
 """Counts what one step makes the device do.
 
 counter.py     turns the log of operators (backends/csrc/operator_log.cpp) on and off
-calls.py       reads that log
+calls.py       reads that log, and knows the bytes that a call reads and writes
 operations.py  decides which calls are kernels, copies and collectives
-traffic.py     the bytes that a kernel reads and writes
 products.py    the FLOPs of matrix products, convolutions and attention
 triton.py      adds the kernels that are launched past torch's dispatcher
 """

@@ -1,11 +1,27 @@
-"""The calls of operators that backends/csrc/operator_log.cpp has written down."""
+"""The calls that backends/csrc/operator_log.cpp has logged, and the bytes that each moves.
+
+Each operand counts once, as with a perfect cache.
+"""
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from memkit.compat import dispatcher, operators
+
+_DRAWING = ("random_", "bernoulli_", "uniform_", "normal_", "exponential_", "geometric_")
+# These do not read what their first argument held.
+_OVERWRITING = {"copy_", "fill_", "zero_", operators.ZERO_EACH, operators.COPY_EACH, *_DRAWING}
+# These touch only as much of the argument `self` as their other operands say.
+_PICKING = {
+    *("index", "index_select", "gather", "take", "nll_loss_forward", "nll_loss_backward"),
+    *("index_add_", "index_copy_", "scatter_", "scatter_add_", operators.INDEX_PUT),
+}
 
 
 class Operand(NamedTuple):
@@ -54,3 +70,41 @@ def operands_in(values: Iterable[Any]) -> list[Operand]:
 
 def bytes_in(values: Iterable[Any]) -> int:
     return sum(operand.bytes for operand in operands_in(values))
+
+
+@dataclass(frozen=True)
+class Schema:
+    names: tuple[str, ...]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    new_results: tuple[int, ...]  # the others are arguments, or views of them
+    picked: int | None
+
+    def named(self, call: Call) -> dict[str, Any]:
+        return dict(zip(self.names, call.inputs, strict=False))
+
+    def traffic(self, call: Call) -> tuple[int, int]:
+        """Bytes read, and bytes written."""
+        sizes = [bytes_in([value]) for value in call.inputs]
+        new = bytes_in(call.outputs[i] for i in self.new_results if i < len(call.outputs))
+        if self.picked is not None:
+            whole = sizes[self.picked]
+            others = sum(sizes) - whole
+            sizes[self.picked] = min(whole, others if self.writes else new)
+        return sum(sizes[i] for i in self.reads), new + sum(sizes[i] for i in self.writes)
+
+
+@functools.cache
+def schema_of(name: str, overload: str) -> Schema:
+    schema, short = dispatcher.find_schema(name, overload), name.partition("::")[2]
+    names = tuple(argument.name for argument in schema.arguments)
+    reads, writes = [], []
+    for index, argument in enumerate(schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            writes.append(index)
+        is_overwritten = argument.name == "out" or (index == 0 and short in _OVERWRITING)
+        if not (argument.is_out or is_overwritten):
+            reads.append(index)
+    new = tuple(i for i, result in enumerate(schema.returns) if result.alias_info is None)
+    picked = names.index("self") if short in _PICKING and "self" in names else None
+    return Schema(names, tuple(reads), tuple(writes), new, picked)

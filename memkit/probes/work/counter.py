@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from memkit.common.collector import collector_paused
-from memkit.compat.patches import Patch
+from memkit.compat import patches
 from memkit.compat.profiler import operators_observed
 from memkit.probes.work.calls import read_log
 from memkit.probes.work.operations import Reader
@@ -33,7 +33,7 @@ class WorkCounter:
         self._tf32: dict[Kind, bool] = {}
         self._has_replayed = False
         # From the start, since a workload may keep the bound method.
-        self._replays = Patch.REPLAY_GRAPH.apply(self._replay)
+        self._replays = patches.REPLAY_GRAPH.apply(self._replay)
 
     def start(self) -> None:
         """Forgets what it has logged since an earlier start."""

@@ -13,9 +13,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from memkit.compat import dispatcher, operators
-from memkit.probes.work.calls import Call, bytes_in, operands_in
-from memkit.probes.work.products import Product, is_product, product_of
-from memkit.probes.work.traffic import schema_of
+from memkit.probes.work.calls import Call, bytes_in, operands_in, schema_of
+from memkit.probes.work.products import OF_LIBRARIES, Product, is_product, product_of
 from memkit.records.work import Kind, Operation, StepTrace
 
 TRITON, INDUCTOR = "triton:kernel:", "inductor:kernel:"  # how triton.py's names start
@@ -28,7 +27,7 @@ _IDLE = re.compile(
 # An operator calls these to prepare its own kernel's operands.
 _PREPARING = {"aten::copy_", "aten::fill_", "aten::zero_"}
 _INSIDE_A_PRODUCT = re.compile(r"conv|attention|mm")
-_KNOWN_LIBRARIES = ("aten::", "fsdp::", "bitsandbytes::", INDUCTOR)
+_KNOWN = re.compile("|".join(["aten::", "fsdp::", INDUCTOR, *OF_LIBRARIES]))
 # Their FLOPs are a large part of a step that uses them, and no rule here counts those.
 _WITHOUT_A_RULE = re.compile(r"aten::\w*(rnn|attention|fft|linalg_(?!vector_norm))\w*")
 # By the collective: the argument that has the whole tensor, how often it goes round the ring, and
@@ -181,4 +180,4 @@ def _has_handed_over(name: str, written: int, inner: list[_Counted]) -> bool:
 
 
 def _is_opaque(name: str) -> bool:
-    return not name.startswith(_KNOWN_LIBRARIES) or bool(_WITHOUT_A_RULE.fullmatch(name))
+    return not _KNOWN.match(name) or bool(_WITHOUT_A_RULE.fullmatch(name))

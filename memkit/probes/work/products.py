@@ -11,10 +11,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from memkit.integrations import Flops, libraries
 from memkit.probes.work.calls import Call, Operand, bytes_in, operands_in
 from memkit.records.work import Kind
 
 Arguments = Mapping[str, Any]
+OF_LIBRARIES = {name: rule for library in libraries() for name, rule in library.flops.items()}
 _ALIGNMENT = 16  # bytes
 
 
@@ -48,8 +50,8 @@ def _grouped_matmul(call: Call, _: Arguments) -> Product:
     return Product(Kind.MATMUL, 2 * math.prod(rows) * right.shape[-1], left)
 
 
-def _quantized_linear(call: Call, _: Arguments) -> Product:
-    """bitsandbytes' weight is packed, so the output gives its other side."""
+def _packed_linear(call: Call, _: Arguments) -> Product:
+    """The weight is packed, so the output gives its other side."""
     result = operands_in(call.outputs or call.inputs[-1:])[0]
     left = call.inputs[0]
     return Product(Kind.MATMUL, 2 * math.prod(left.shape) * result.shape[-1], left)
@@ -83,7 +85,7 @@ _RULES: dict[str, Callable[[Call, Arguments], Product]] = {
     r"aten::_(scaled_)?grouped_mm": _grouped_matmul,
     r"aten::convolution(_backward)?": _convolution,
     r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention\w*": _attention,
-    r"bitsandbytes::(gem[mv]_4bit|int8_linear_matmul)": _quantized_linear,
+    **{name: _packed_linear for name, rule in OF_LIBRARIES.items() if rule is Flops.PACKED_LINEAR},
 }
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memkit.compat import dispatcher
+from memkit.compat import dispatcher, patches
 from memkit.compat.compiler import hide_from_compiler
-from memkit.compat.patches import Patch
+from memkit.integrations import triton
 from memkit.probes.work.operations import INDUCTOR, TRITON
 
 # Inductor's kernels of other kinds only map and reduce, which counts no FLOPs in any case.
@@ -28,11 +28,6 @@ def log_triton_kernels(add_line: Callable[[bytes], None]) -> ExitStack:
         stream = torch.cuda.current_stream().stream_id if torch.cuda.is_initialized() else 0
         add_line(json.dumps([name, "", [size], [], [], False, stream]).encode())
 
-    def launch(run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("warmup"):  # which only compiles
-            add(TRITON + kernel.fn.__name__, [*args, *kwargs.values()])
-        return run(kernel, *args, **kwargs)
-
     def launch_compiled(run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
         name, pairs = kernel.fn.__name__, zip(kernel.fn.arg_names, args, strict=False)
         read_and_written = [value for key, value in pairs if key.startswith("in_out_ptr")]
@@ -40,9 +35,10 @@ def log_triton_kernels(add_line: Callable[[bytes], None]) -> ExitStack:
         add((INDUCTOR if is_generated else TRITON) + name, [*args, *read_and_written])
         return run(kernel, *args, **kwargs)
 
-    undo = ExitStack()
-    for patch, around in (Patch.LAUNCH_TRITON, launch), (Patch.LAUNCH_COMPILED, launch_compiled):
-        if patch.is_imported:
-            hide_from_compiler(around)
-            undo.push(patch.apply(around))
+    undo = triton.watch_launches(
+        lambda name, arguments: add(TRITON + name, arguments), hide_from_compiler
+    )
+    if patches.LAUNCH_COMPILED.is_imported:
+        hide_from_compiler(launch_compiled)
+        undo.push(patches.LAUNCH_COMPILED.apply(launch_compiled))
     return undo

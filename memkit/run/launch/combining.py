@@ -1,54 +1,87 @@
-"""Makes one Result for each rank of a command, out of what all its processes have left."""
+"""Makes one Result out of what a job's processes have left, even if that is nothing."""
 
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 
+from memkit.common.job_folder import JobFolder
 from memkit.common.processes import describe_exit
-from memkit.records.caveats import Caveat, CaveatKind
-from memkit.run.launch.command import Ended, Ending
-from memkit.run.results import missing_result
+from memkit.common.writing import full_disk_advice, is_disk_full, says_disk_is_full
+from memkit.records.caveats import Caveat, CaveatKind, Effect
+from memkit.records.measurement import Coverage, Ending
 from memkit.sandbox.settling import HeldBack
 from memkit.worker.protocol import (
-    NEVER_USED,
     TIMEOUT_STATUS,
     Job,
-    RerunReason,
     Result,
-    Script,
     partial_peak,
+    timeout_advice,
 )
 
 _MOST_PATHS = 12
 
 
-def exit_status(ended: Ended) -> int:
-    if ended.ending is Ending.EXITED:  # a shell reports a signal in this way
+class Cause(Enum):
+    EXITED = auto()
+    STEPS_MADE = auto()
+    TIMED_OUT = auto()
+    REFUSED = auto()  # by memkit, which says why
+
+
+@dataclass(frozen=True)
+class Ended:
+    ending: Cause
+    exit_code: int  # negative for a signal
+    results: list[Result]
+    lost: int  # processes that started their device, and left no result
+    refusal: Result | None = None
+
+
+def combine(job: Job, ended: Ended, folder: JobFolder) -> Result:
+    """That of a command's worst rank, with the others."""
+    ranks = _by_rank(job, ended, folder)
+    worst = worst_of(ranks)
+    ending = Ending.STEPS if ended.ending is Cause.STEPS_MADE else Ending.ITSELF
+    return replace(
+        worst,
+        ranks=tuple(ranks),
+        coverage=Coverage(steps=worst.finished_steps, ended_by=ending) if worst.memory else None,
+        exit_status=_exit_status(ended),
+        world_size=max(len(ranks), worst.world_size or job.script.command.world_size or 1),
+        start_method="script",
+    )
+
+
+def _exit_status(ended: Ended) -> int:
+    if ended.ending is Cause.EXITED:  # a shell reports a signal in this way
         return ended.exit_code if ended.exit_code >= 0 else 128 - ended.exit_code
-    return {Ending.STEPS_MADE: 0, Ending.TIMED_OUT: TIMEOUT_STATUS, Ending.REFUSED: 1}[ended.ending]
+    return {Cause.STEPS_MADE: 0, Cause.TIMED_OUT: TIMEOUT_STATUS, Cause.REFUSED: 1}[ended.ending]
 
 
 def worst_of(results: Sequence[Result]) -> Result:
-    """The one that decides: the first that ran out of memory or failed, or else the highest."""
+    """The first that ran out of memory or failed; else by their objections, and then peaks."""
 
-    def badness(result: Result) -> tuple[bool, bool, int]:
+    def badness(result: Result) -> tuple[bool, bool, int, int]:
         peak = result.memory.peak_allocated if result.memory else 0
-        return result.status == "oom", result.status != "ok", peak
+        effect = min([Effect.FITS_SO_FAR, *(caveat.kind.effect for caveat in result.caveats)])
+        return result.status == "oom", result.status != "ok", -effect, peak
 
     return max(results, key=badness)
 
 
-def results_by_rank(job: Job, ended: Ended, folder: Path) -> list[Result]:
+def _by_rank(job: Job, ended: Ended, folder: JobFolder) -> list[Result]:
     if ended.refusal is not None:
         return [ended.refusal]
     used = [result for result in ended.results if result.used_device]
-    if ended.ending is Ending.TIMED_OUT:
+    if ended.ending is Cause.TIMED_OUT:
         late = [result for result in (*used, *ended.results) if result.status == "timeout"]
         return late[:1] or [missing_result(job, folder, ended.exit_code, timed_out=True)]
-    is_over = ended.ending is Ending.EXITED
+    is_over = ended.ending is Cause.EXITED
     if all(result.status == "ok" for result in used):
         if is_over and ended.lost:
             return [missing_result(job, folder, ended.exit_code, timed_out=False)]
@@ -61,15 +94,12 @@ def results_by_rank(job: Job, ended: Ended, folder: Path) -> list[Result]:
     return _with_every_chosen_rank(job, by_rank)
 
 
-def _why_it_failed(job: Job, ended: Ended, used: list[Result], folder: Path) -> Result:
+def _why_it_failed(job: Job, ended: Ended, used: list[Result], folder: JobFolder) -> Result:
     """The command has failed, although no process that used the device saw an error."""
     for result in used:
         if result.oom_in_last_step:
-            reasons = (RerunReason.OUT_OF_MEMORY,)
-            return replace(
-                _failed(result, result.oom_in_last_step), status="oom", rerun_reasons=reasons
-            )
-    raised = [r for r in ended.results if r.status != "ok" and r.message != NEVER_USED]
+            return replace(_failed(result, result.oom_in_last_step), status="oom")
+    raised = [r for r in ended.results if r.status != "ok" and not r.was_idle]
     if raised and not used:  # a launcher's own error comes after that of its rank
         return raised[0]
     if ended.exit_code < 0 and not used:
@@ -99,7 +129,7 @@ def _failed(result: Result, message: str) -> Result:
 
 
 def _without_an_allocation(results: list[Result]) -> Result:
-    telling = [result for result in results if result.message != NEVER_USED]
+    telling = [result for result in results if not result.was_idle]
     if telling:
         return worst_of(telling)
     return results[0] if results else Result("unsupported", "the script never imported torch")
@@ -117,8 +147,7 @@ def _of_one_rank(results: list[Result]) -> Result:
 
 
 def _with_every_chosen_rank(job: Job, results: list[Result]) -> list[Result]:
-    assert isinstance(job.workload, Script)
-    chosen, ran = job.workload.command.ranks, {result.rank or 0 for result in results}
+    chosen, ran = job.script.command.ranks, {result.rank or 0 for result in results}
     if worst_of(results).status != "ok" or chosen is None or isinstance(chosen, str):
         return results
     world_size = max(result.world_size or 1 for result in results)
@@ -153,3 +182,27 @@ def held_back_caveats(held: HeldBack, directory: str) -> list[Caveat]:
     return caveats + [
         Caveat(CaveatKind.HELD_BACK, f"could not write {each}") for each in held.failures
     ]
+
+
+def missing_result(job: Job, folder: JobFolder, exit_code: int, timed_out: bool) -> Result:
+    """For a process that ended without writing one."""
+    if timed_out and job.timeout is not None:
+        return Result("timeout", f"no result after {job.timeout:g} s; {timeout_advice(job)}")
+    if is_disk_full(folder.path):
+        return _no_room()
+    if job.command:
+        if exit_code == 0:  # a shell or a launcher has gone on without it
+            return Result("crashed", "a process that used the GPU was killed, and left no figure")
+        ending = describe_exit(exit_code)
+        return Result("crashed", f"the script {ending} before it could be measured")
+    return Result("crashed", f"the worker {describe_exit(exit_code)}")
+
+
+def unstarted_result(error: Exception) -> Result:
+    if says_disk_is_full(error):
+        return _no_room()
+    return Result("error", f"no worker could be started: {error}")
+
+
+def _no_room() -> Result:
+    return Result("error", full_disk_advice(tempfile.gettempdir(), "TMPDIR"))

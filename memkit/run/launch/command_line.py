@@ -1,4 +1,4 @@
-"""Turns a Command into the words and variables that start it."""
+"""Turns a Command into the words that start it."""
 
 from __future__ import annotations
 
@@ -7,63 +7,39 @@ import re
 import shlex
 import shutil
 import sys
-import sysconfig
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from memkit.backends.launcher_names import launcher_in
 from memkit.backends.selection import Backend
 from memkit.distributed import ranks
+from memkit.integrations import launcher_in
 from memkit.records.command import Command
-from memkit.worker.names import KEPT_PREFIX
+from memkit.run.launch.environment import command_variables
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyz")
 
 
-@dataclass(frozen=True)
-class CommandLine:
-    words: tuple[str, ...]
-    variables: Mapping[str, str]
-
-
-def command_line(command: Command, backend: Backend, inherited: Mapping[str, str]) -> CommandLine:
-    """`inherited` is what any measured process gets. Raises ValueError for what cannot start."""
-    words = [str(word) for word in command.words]
-    variables = _with_memkits_programs(inherited) | _kept_on_paths(inherited, backend)
-    variables = backend.command_environment(variables)
+def command_line(
+    command: Command, backend: Backend, inherited: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """And its variables. `inherited` is the caller's. Raises ValueError for what cannot start."""
+    words, assigned = [str(word) for word in command.words], {}
     while len(words) > 1 and _ASSIGNMENT.fullmatch(words[0]) and not os.path.exists(words[0]):
-        name, _, variables[name] = words.pop(0).partition("=")
+        name, _, assigned[name] = words.pop(0).partition("=")
     has_launcher = launcher_in(words) is not None
+    if command.world_size is not None:
+        _check_world_size(command.world_size, backend, {**inherited, **assigned}, has_launcher)
+    variables = command_variables(command, backend, inherited, assigned, has_launcher)
     words = _executable(words, variables["PATH"])
-    if not backend.capabilities.runs_kernels:
-        variables[ranks.RANKS_VARIABLE] = _chosen_ranks(command, variables)
-    if command.world_size is None:
-        return CommandLine(tuple(words), variables)
-    _check_world_size(command.world_size, backend, variables, has_launcher)
-    nodes, local = ranks.split_into_nodes(command.world_size)
-    if backend.capabilities.runs_kernels:
+    if command.world_size is None or has_launcher:  # that has its own settings
+        return words, variables
+    if not backend.capabilities.makes_values_up:
         words = _under_torchrun(words, ["--standalone", f"--nproc-per-node={command.world_size}"])
-    elif has_launcher:  # it has its own settings, and may count the cards
-        variables |= backend.node_environment(command.world_size)
-    elif command.ranks is None:
-        variables |= ranks.as_from_torchrun(0, nodes, local)
-    else:
+    elif command.ranks is not None:
+        nodes, local = ranks.split_into_nodes(command.world_size)
         words = _under_torchrun(words, [f"--nnodes={nodes}", f"--nproc-per-node={local}"])
-    return CommandLine(tuple(words), variables)
-
-
-def _with_memkits_programs(variables: Mapping[str, str]) -> dict[str, str]:
-    """So that `.venv/bin/memkit run torchrun ...` finds the torchrun and the Python beside it."""
-    folders, own = os.get_exec_path(variables), sysconfig.get_path("scripts")
-    return {**variables, "PATH": os.pathsep.join(folders if own in folders else [own, *folders])}
-
-
-def _kept_on_paths(variables: Mapping[str, str], backend: Backend) -> dict[str, str]:
-    kept = {"PYTHONPATH": variables["PYTHONPATH"].partition(os.pathsep)[0]}
-    kept |= {k: v for k, v in backend.worker_environment({}).items() if k.startswith("LD_")}
-    return {KEPT_PREFIX + name: value for name, value in kept.items()}
+    return words, variables
 
 
 def _executable(words: list[str], search_path: str) -> list[str]:
@@ -103,20 +79,12 @@ def _interpreter(file: Path) -> list[str]:
     return [sys.executable, "--", str(file)]
 
 
-def _chosen_ranks(command: Command, variables: Mapping[str, str]) -> str:
-    if "LOCAL_RANK" in variables:  # memkit is itself under a launcher, and each rank has one
-        return variables.get("RANK", variables["LOCAL_RANK"])
-    if command.ranks is None:
-        return ranks.FIRST
-    return ranks.ALL if command.ranks == "all" else ",".join(map(str, command.ranks))
-
-
 def _check_world_size(
     world_size: int, backend: Backend, variables: Mapping[str, str], has_launcher: bool
 ) -> None:
     if "LOCAL_RANK" in variables:
         raise ValueError("torchrun has set the world size already; drop --world-size")
-    if has_launcher and backend.capabilities.runs_kernels:
+    if has_launcher and not backend.capabilities.makes_values_up:
         raise ValueError("the launcher sets the world size; drop --world-size")
     if backend.cards and world_size > len(backend.cards):
         raise ValueError(

@@ -1,38 +1,127 @@
-"""The environment that a measured process gets, and the record of it that a Measurement gets."""
+"""The environment that a measured process gets. It is built nowhere else."""
 
 from __future__ import annotations
 
 import os
-import platform
 import sys
+import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 
 import memkit.worker
-from memkit._version import __version__
 from memkit.backends.extensions import OPERATOR_LOG
-from memkit.backends.installed import allocator_settings, installed_torch, library_versions
-from memkit.backends.null.toolchain import cudnn_version
+from memkit.backends.installed import installed_torch
+from memkit.backends.null.build import NVML, RUNTIME
+from memkit.backends.null.runtime import COUNT_VARIABLE, FOLDER_VARIABLE, OWNER_VARIABLE
 from memkit.backends.selection import Backend
-from memkit.records.measurement import Environment
-from memkit.worker.protocol import WORKER_VARIABLE, Job, Result, Script
+from memkit.common.job_folder import JOB_VARIABLE, KEPT_PREFIX
+from memkit.distributed import ranks
+from memkit.records.command import Command
+from memkit.worker.protocol import WORKER_VARIABLE
 
 _VOLATILE_VARIABLES = ("PYTEST_CURRENT_TEST",)
-# Outside torch's allocator. The least and the most in the public reports of docs/backends.md.
-_NCCL_BUFFERS = (544 * 10**6, 3300 * 10**6)
 _WORKER_PACKAGE = Path(memkit.worker.__file__).absolute().parent
 # Its sitecustomize imports this very memkit, and joins a job if there is one.
 STARTUP_FOLDER = _WORKER_PACKAGE / "startup"
 
 
-def worker_variables(backend: Backend) -> dict[str, str]:
+# Its number rises whenever memkit changes what Inductor compiles, as null/timings.py does.
+COMPILER_CACHE = "null-inductor-2"
+
+_REMOTE_CACHES = ("AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE", "FX_GRAPH")
+
+
+def worker_variables(backend: Backend, inherited: Mapping[str, str]) -> dict[str, str]:
+    """`inherited` is the caller's own environment."""
     OPERATOR_LOG.ensure_built()  # here, so that it takes nothing from a job's timeout
-    variables = {k: v for k, v in os.environ.items() if k not in _VOLATILE_VARIABLES}
+    variables = {k: v for k, v in inherited.items() if k not in _VOLATILE_VARIABLES}
     # The order of a set of strings can decide the order of allocations.
     variables.setdefault("PYTHONHASHSEED", "0")
-    inherited = variables.get("PYTHONPATH", "").split(os.pathsep)
-    path = [str(STARTUP_FOLDER), *inherited, *_folders_outside_python()]
+    own_path = variables.get("PYTHONPATH", "").split(os.pathsep)
+    path = [str(STARTUP_FOLDER), *own_path, *_folders_outside_python()]
     variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, path)))
-    return backend.worker_environment({**variables, WORKER_VARIABLE: "1"})
+    variables[WORKER_VARIABLE] = "1"
+    if backend.library is not None:
+        return preload_environment(backend.library, variables)
+    return variables if backend.card else variables | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def command_variables(
+    command: Command,
+    backend: Backend,
+    inherited: Mapping[str, str],
+    assigned: Mapping[str, str],
+    has_launcher: bool,
+) -> dict[str, str]:
+    """`assigned` are those in front of the command, as in `SEED=1 python train.py`."""
+    variables = worker_variables(backend, inherited)
+    # So that `.venv/bin/memkit run torchrun ...` finds the torchrun and the Python beside it.
+    folders, own = os.get_exec_path(variables), sysconfig.get_path("scripts")
+    variables["PATH"] = os.pathsep.join(folders if own in folders else [own, *folders])
+    variables[KEPT_PREFIX + "PYTHONPATH"] = str(STARTUP_FOLDER)
+    if backend.library is None:
+        return variables | dict(assigned)
+    preloaded = preload_environment(backend.library, {})
+    variables |= {KEPT_PREFIX + name: preloaded[name] for name in ("LD_PRELOAD", "LD_LIBRARY_PATH")}
+    # It picks its own cards. People set this to nothing in order to keep a run off their real ones.
+    del variables["CUDA_VISIBLE_DEVICES"]
+    if inherited.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1"):
+        variables["CUDA_VISIBLE_DEVICES"] = inherited["CUDA_VISIBLE_DEVICES"]
+    # Else `is_available` would fix the number of cards before a launcher has named it.
+    variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    variables[OWNER_VARIABLE] = "0"  # until a Session takes them
+    variables |= assigned
+    variables[ranks.RANKS_VARIABLE] = _chosen_ranks(command, variables)
+    if command.world_size and has_launcher:  # it may count the cards
+        variables[COUNT_VARIABLE] = str(command.world_size)
+    elif command.world_size and command.ranks is None:
+        variables |= ranks.as_from_torchrun(0, *ranks.split_into_nodes(command.world_size))
+    return variables
+
+
+def helper_variables(inherited: Mapping[str, str]) -> dict[str, str]:
+    """For memkit's own helpers, which take no part in the job."""
+    variables = {name: value for name, value in inherited.items() if name != JOB_VARIABLE}
+    return variables | {"PYTHONPATH": str(STARTUP_FOLDER)}
+
+
+def _chosen_ranks(command: Command, variables: Mapping[str, str]) -> str:
+    if "LOCAL_RANK" in variables:  # memkit is itself under a launcher, and each rank has one
+        return variables.get("RANK", variables["LOCAL_RANK"])
+    if command.ranks is None:
+        return ranks.FIRST
+    return ranks.ALL if command.ranks == "all" else ",".join(map(str, command.ranks))
+
+
+def preload_environment(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """`environment`, changed so that a process started in it finds the null device first."""
+
+    def in_front(name: str, value: str) -> str:
+        return ":".join(filter(None, [value, environment.get(name)]))
+
+    # LD_PRELOAD cannot hold a path with a space in it. A bare name is searched for.
+    place = "" if " " in str(folder) else os.path.join(folder, "")
+    compiler_cache = Path(
+        environment.get("TORCHINDUCTOR_CACHE_DIR") or folder.parent, COMPILER_CACHE
+    )
+    return {
+        **environment,
+        "LD_PRELOAD": in_front("LD_PRELOAD", f"{place}{RUNTIME}:{place}{NVML}"),
+        "LD_LIBRARY_PATH": in_front("LD_LIBRARY_PATH", str(folder)),
+        FOLDER_VARIABLE: str(folder),
+        "TRITON_LIBCUDA_PATH": str(folder),
+        "CUDA_VISIBLE_DEVICES": "0",
+        # Autotuning times nothing here, and some kernels have no machine code. Neither may reach
+        # a cache that a real GPU reads.
+        "TORCHINDUCTOR_CACHE_DIR": str(compiler_cache),
+        "TRITON_CACHE_DIR": str(compiler_cache / "triton"),
+        "TORCH_EXTENSIONS_DIR": str(compiler_cache / "extensions"),  # built for a card not there
+        "TRITON_CACHE_MANAGER": "triton.runtime.cache:FileCacheManager",
+        **{f"TORCHINDUCTOR_{cache}_REMOTE_CACHE": "0" for cache in _REMOTE_CACHES},
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # every core has a worker of its own
+        # Else glibc keeps the value layer's short-lived CPU tensors in a heap that only grows.
+        "MALLOC_MMAP_THRESHOLD_": environment.get("MALLOC_MMAP_THRESHOLD_", "262144"),
+    }
 
 
 def _folders_outside_python() -> list[str]:
@@ -41,34 +130,3 @@ def _folders_outside_python() -> list[str]:
     on_path = {Path(entry).absolute() for entry in sys.path}
     installed = sys.prefix, sys.base_prefix
     return [str(home) for home in homes if home in on_path and not str(home).startswith(installed)]
-
-
-def describe_script_run(job: Job, result: Result) -> Environment:
-    """With the steps that the script has made, which may be fewer than were asked for."""
-    assert isinstance(job.workload, Script)
-    warmup = min(job.workload.warmup, result.finished_steps)
-    steps = result.finished_steps - warmup
-    return describe_environment(job.backend, warmup, steps, result.world_size or 1)
-
-
-def describe_environment(backend: Backend, warmup: int, steps: int, world_size: int) -> Environment:
-    torch = installed_torch()
-    return Environment(
-        backend=backend.name,
-        backend_reason=backend.reason,
-        gpu=backend.gpu_name,
-        gpu_memory=backend.gpu_memory,
-        context_allowance=backend.card.context if backend.card else None,
-        nccl_allowance=_NCCL_BUFFERS if backend.card and world_size > 1 else None,
-        memkit=__version__,
-        python=platform.python_version(),
-        torch=torch.version,
-        cuda=torch.cuda,
-        cudnn=cudnn_version() if backend.card else None,
-        libraries={name: version for name, version in library_versions().items() if version},
-        allocator_settings=allocator_settings(),
-        warmup=warmup,
-        steps=steps,
-        world_size=world_size,
-        start_method=None,
-    )

@@ -1,10 +1,12 @@
-"""The caller's end of a server (worker/server.py): hands it jobs, and gets a Result for each."""
+"""Has a server (worker/server.py) fork a worker for each job of a Case or a function."""
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,13 +17,79 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from memkit.common.job_folder import JobFolder, write_pickle
 from memkit.common.processes import describe_exit, kill_tree
-from memkit.run.results import last_output, missing_result
-from memkit.worker.protocol import OUTPUT_FILE, Job, Result, read_results, write_job
+from memkit.records.caveats import Caveat
+from memkit.run.launch.combining import missing_result
+from memkit.run.launch.environment import worker_variables
+from memkit.run.pool import shared_pool
+from memkit.worker.protocol import Job, Result
 from memkit.worker.reports import Ended, Started, decode_report
 
 _QUOTED_OUTPUT = 4 * 1024
+_SERVERS_KEPT = 2  # of a kind, so that trying a variable and going back costs one start, not two
 _job_numbers = itertools.count()
+_servers: dict[
+    tuple[int, str, bool], list[ServerConnection]
+] = {}  # by kind; the last used comes first
+
+
+class ForkLauncher:
+    """The pool's lock is held during `start`."""
+
+    shares_files = False
+
+    def __init__(self, job: Job) -> None:
+        self._inherited, self._since = dict(os.environ), time.monotonic()
+        self._variables = {job.backend.name: worker_variables(job.backend, self._inherited)}
+        start_method(self._inherited)  # a bad one raises here, and not in the pool
+        self._kills: list[Callable[[], None]] = []
+
+    def start(self, job: Job, on_result: Callable[[Result], None]) -> None:
+        name, kill = job.backend.name, None
+        if name not in self._variables:
+            self._variables[name] = worker_variables(job.backend, self._inherited)
+        while kill is None:  # a server may end just as it is chosen
+            server = self._server_for(job, self._variables[name])
+            if server.failure is not None and not server.has_started_a_worker:
+                raise OSError(server.failure.message)
+            kill = server.run(job, on_result)
+        self._kills.append(kill)
+
+    def kill(self) -> None:
+        for kill in self._kills:
+            kill()
+
+    def pass_on(self, number: signal.Signals) -> None:
+        self.kill()
+
+    def close(self) -> list[Caveat]:
+        return []
+
+    def _server_for(self, job: Job, variables: Mapping[str, str]) -> ServerConnection:
+        """Preloads get a server of their own, so that no other workload depends on them."""
+        known = _servers.setdefault((os.getpid(), job.backend.name, bool(job.loop.preloads)), [])
+        # One that could not start since this run was queued would fail again, once for each run.
+        known[:] = [
+            s
+            for s in known
+            if not s.failure or (not s.has_started_a_worker and s.failed_at > self._since)
+        ]
+        server = next((each for each in known if each.environment == variables), None)
+        server = server or ServerConnection(job.backend.name, variables)
+        known[:] = [server, *(each for each in known if each is not server)]
+        while len(known) > _SERVERS_KEPT:
+            known.pop().retire()
+        return server
+
+
+@atexit.register
+def _shut_down() -> None:
+    """A fork of the caller has no listening threads, so it has servers of its own."""
+    shared_pool().shut_down()
+    for (owner, *_), known in list(_servers.items()):
+        for server in known if owner == os.getpid() else ():
+            server.shut_down()
 
 
 @dataclass
@@ -36,6 +104,7 @@ class ServerConnection:
     """A server keeps the environment that it started in, so each environment needs its own."""
 
     def __init__(self, backend: str, environment: Mapping[str, str]) -> None:
+        self.environment, self.failed_at = environment, 0.0
         self._lock = threading.RLock()
         self._sent: dict[str, _Sent] = {}
         self._is_retired = False
@@ -43,7 +112,7 @@ class ServerConnection:
         self.failure: Result | None = None  # what its jobs get, once it has ended
         self._root = Path(tempfile.mkdtemp(prefix="memkit-"))
         arguments = backend, start_method(environment), str(self._root), str(os.getpid())
-        with (self._root / OUTPUT_FILE).open("wb") as log:
+        with JobFolder(self._root).output.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "memkit.worker.server", *arguments],
                 stdin=subprocess.PIPE,
@@ -64,7 +133,7 @@ class ServerConnection:
             if self.failure is not None:
                 return None
             (self._root / name).mkdir()
-            write_job(self._root / name, job)
+            write_pickle(JobFolder(self._root / name).job, job)
             self._sent[name] = _Sent(job, on_result)
             self._request(f"run {name}")
         return lambda: self._request(f"kill {name}")
@@ -107,21 +176,21 @@ class ServerConnection:
         self._fail_what_is_left(self._process.wait())
 
     def _finish(self, report: Ended) -> None:
-        folder = self._root / report.name
+        folder = JobFolder(self._root / report.name)
         with self._lock:
             sent = self._sent.pop(report.name)
             result = _collect(sent.job, folder, report)
-            shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(folder.path, ignore_errors=True)
             if self._is_retired:
                 self.retire()
         method = sent.started.start_method if sent.started else None
         sent.on_result(replace(result, seconds=report.seconds, start_method=method))
 
     def _fail_what_is_left(self, exit_code: int) -> None:
-        log = last_output(self._root)[-_QUOTED_OUTPUT:]
+        log = JobFolder(self._root).last_output()[-_QUOTED_OUTPUT:]
         message = f"the process that starts workers {describe_exit(exit_code)}\n{log}".strip()
         with self._lock:
-            self.failure = Result("crashed", message)
+            self.failed_at, self.failure = time.monotonic(), Result("crashed", message)
             self._hang_up()
         shutil.rmtree(self._root, ignore_errors=True)
         for sent in self._sent.values():
@@ -138,10 +207,10 @@ def start_method(environment: Mapping[str, str]) -> str:
     return method if sys.platform == "linux" else "spawn"
 
 
-def _collect(job: Job, folder: Path, report: Ended) -> Result:
-    output = last_output(folder)
+def _collect(job: Job, folder: JobFolder, report: Ended) -> Result:
+    output = folder.last_output()
     try:
-        results = read_results(folder)
+        results = folder.read_results()
     except Exception as error:
         return Result("error", f"the worker's result cannot be read: {error!r}", output=output)
     if results:

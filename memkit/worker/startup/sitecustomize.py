@@ -32,7 +32,7 @@ _import_this_memkit()
 try:
     _run_the_hidden_sitecustomize()
 finally:
-    from memkit.worker.names import JOB_VARIABLE
+    from memkit.common.job_folder import JOB_VARIABLE
 
     if JOB_VARIABLE in os.environ:
         from memkit.worker.bootstrap import join_job

@@ -8,9 +8,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import memkit
-from memkit.backends.factory import process_device
 from memkit.backends.null.runtime import Runtime
 from memkit.compat.allocator import take_snapshot
+from memkit.worker.session import process_device
 from memkit.workloads.cases import build_step
 from tests.compat.private import foreach_mul, record_history
 from tests.conftest import ok, run_in_worker

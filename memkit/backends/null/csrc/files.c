@@ -1,4 +1,4 @@
-/* Helps a command along in its view of the file system (backends/view/). No file's safety rests
+/* Helps a command along in its view of the file system (sandbox/). No file's safety rests
  * on this, since a program need not go through the C library. */
 #define _GNU_SOURCE
 #include "null.h"
@@ -28,7 +28,7 @@ static void refuse_to_reach_out(const char *folder) {
     for (size_t i = 0; i < sizeof REMOTE / sizeof *REMOTE; i++) {
         if (strcmp(name, REMOTE[i])) continue;
         char note[PATH_MAX];
-        snprintf(note, sizeof note, "%s/remote-%s", folder, name); /* read by run/execution.py */
+        snprintf(note, sizeof note, "%s/remote-%s", folder, name); /* read by common/job_folder.py */
         close(open(note, O_WRONLY | O_CREAT, 0600));
         fprintf(stderr, "memkit: %s was not run, since it would reach another host\n", name);
         _exit(255);

@@ -1,5 +1,5 @@
 /* Keeps a Python under a command measured, after a script has done `export PYTHONPATH=...`.
- * This runs before Python reads its variables. worker/join.py does the like for the loader's. */
+ * This runs before Python reads its variables. worker/bootstrap.py does the like for the loader's. */
 #define _GNU_SOURCE
 #include "null.h"
 #include <stdio.h>

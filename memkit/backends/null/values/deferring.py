@@ -13,15 +13,8 @@ from torch import Tensor
 from memkit.backends.null.values import made_up
 from memkit.backends.null.values.recipes import DEEPEST, MOST_WORK, Deferred, Step, is_plain
 from memkit.backends.null.values.signature import flatten, tensors_at
-from memkit.backends.null.values.store import (
-    EXACT,
-    MADE_UP,
-    MOST_FLOATS,
-    MOST_INTEGERS,
-    UNKNOWN,
-    is_float,
-    is_small,
-)
+from memkit.backends.null.values.store import EXACT, MADE_UP, UNKNOWN, is_float, is_small
+from memkit.common.sizes import MOST_FLOATS, MOST_INTEGERS
 
 if TYPE_CHECKING:
     from memkit.backends.null.values.wrapper import Args, Kwargs, Wrapper

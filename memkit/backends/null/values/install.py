@@ -18,8 +18,9 @@ from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.values.recipes import Recipes
 from memkit.backends.null.values.shortcut import load_shortcut
 from memkit.backends.null.values.special_wrappers import SPECIAL_WRAPPERS, Coalesce
-from memkit.backends.null.values.store import MOST_FLOATS, MOST_INTEGERS, ValueStore
+from memkit.backends.null.values.store import ValueStore
 from memkit.backends.null.values.wrapper import Context, Effort, Wrapper
+from memkit.common.sizes import MOST_FLOATS, MOST_INTEGERS
 from memkit.compat import dispatcher, operators
 from memkit.compat.compiler import hide_from_compiler
 

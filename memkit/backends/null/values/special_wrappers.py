@@ -12,17 +12,9 @@ from torch import Tensor
 from memkit.backends.null.values import deferring, made_up
 from memkit.backends.null.values.recipes import MOST_DEFERRED, is_plain
 from memkit.backends.null.values.signature import flatten, tensors_at
-from memkit.backends.null.values.store import (
-    CODES,
-    EXACT,
-    MADE_UP,
-    MOST_FLOATS,
-    MOST_INTEGERS,
-    UNKNOWN,
-    is_float,
-    is_small,
-)
+from memkit.backends.null.values.store import CODES, EXACT, MADE_UP, UNKNOWN, is_float, is_small
 from memkit.backends.null.values.wrapper import Args, Effort, Kwargs, Wrapper, pair_up
+from memkit.common.sizes import MOST_FLOATS, MOST_INTEGERS
 from memkit.compat import dispatcher, operators
 from memkit.compat.tensors import coo_parts
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from memkit.backends.null.runtime import Runtime
+from memkit.common.sizes import MOST_FLOATS, MOST_INTEGERS
 from memkit.compat.tensors import address_of, negated_view
 from memkit.probes.storages import span
 
@@ -15,10 +16,6 @@ from memkit.probes.storages import span
 # Keep in step with `enum certainty` in csrc/null.h.
 UNKNOWN, MADE_UP, EXACT = 0, 1, 2
 
-# The largest tensors that carry values: enough for ids, masks and positions, and for the floats
-# that code branches on, but not for activations.
-MOST_INTEGERS = 2**22
-MOST_FLOATS = 2**18
 CODES = (torch.uint8, torch.int8)  # quantized weights and pixels, which count as floats
 
 

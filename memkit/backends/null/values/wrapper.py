@@ -16,13 +16,8 @@ from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.values import deferring, made_up
 from memkit.backends.null.values.recipes import Recipes, is_plain
 from memkit.backends.null.values.signature import Signature, flatten, tensors_at
-from memkit.backends.null.values.store import (
-    EXACT,
-    MOST_INTEGERS,
-    UNKNOWN,
-    ValueStore,
-)
-from memkit.common.sizes import MIB
+from memkit.backends.null.values.store import EXACT, UNKNOWN, ValueStore
+from memkit.common.sizes import MIB, MOST_INTEGERS
 from memkit.compat import dispatcher
 
 Args = Sequence[Any]

@@ -9,18 +9,16 @@ import json
 import math
 import os
 import struct
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from memkit.backends.null.values.store import MOST_FLOATS, MOST_INTEGERS
-from memkit.common.sizes import GIB, MIB
+from memkit.common.sizes import GIB, MIB, MOST_FLOATS, MOST_INTEGERS
 
 Read = Callable[[int, int], bytes]  # from where, and how many bytes
 
@@ -31,9 +29,9 @@ _MOST_KEPT_BYTES = 64 * MIB
 _LARGEST_SHARD = GIB
 _INTEGERS = ("BOOL", "I16", "U16", "I32", "U32", "I64", "U64")  # bytes are quantized weights
 _DTYPE_NAMES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
-    **{torch.uint8: "U8", torch.bool: "BOOL", torch.float8_e4m3fn: "F8_E4M3"},
+    **{"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64"},
+    **{"int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL"},
+    "float8_e4m3fn": "F8_E4M3",
 }
 
 
@@ -84,9 +82,9 @@ def copy_as_stand_in(source: Path, target: Path) -> bool:
         return write_stand_in(target, source.stat().st_size, read, FROM_DISK)
 
 
-def write_checkpoint(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> None:
+def write_checkpoint(folder: Path, stem: str, tensors: Mapping[str, Any]) -> None:
     """Shards and their index, for tensors that need have no more than a shape and a dtype."""
-    shards: list[dict[str, Tensor]] = []
+    shards: list[dict[str, Any]] = []
     room = -1
     for name, tensor in tensors.items():
         if tensor.nbytes > room:
@@ -104,13 +102,13 @@ def write_checkpoint(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> 
     (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
 
 
-def _write_shapes(target: Path, tensors: Mapping[str, Tensor]) -> None:
+def _write_shapes(target: Path, tensors: Mapping[str, Any]) -> None:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     # The widest dtype first, so that each tensor is aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
         start, end = end, end + tensor.nbytes
-        dtype = _DTYPE_NAMES[tensor.dtype]
+        dtype = _DTYPE_NAMES[str(tensor.dtype).removeprefix("torch.")]
         entries[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
@@ -143,3 +141,8 @@ def _write(target: Path, size: int, pieces: Iterable[tuple[int, bytes]]) -> None
             file.write(content)
         file.truncate(size)
     staged.replace(target)
+
+
+def new_folder(within: Path) -> Path:
+    within.mkdir(exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=within))

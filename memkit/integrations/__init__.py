@@ -1,0 +1,121 @@
+"""What memkit knows of other libraries: one module for each, with a `LIBRARY`.
+
+These import neither torch nor their libraries. docs/libraries.md shows how to add one.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from memkit.compat.patching import Patch
+from memkit.records.advice import Change
+from memkit.records.caveats import Caveat
+
+
+class Launcher(NamedTuple):
+    programs: tuple[str, ...]  # and modules, as after `python -m`
+    # Whether it chooses between one process and many by the cards that it finds.
+    counts_cards: bool = True
+    may_train: bool = False  # in its own process
+
+
+class Hint(NamedTuple):
+    patterns: tuple[str, ...]  # an error and its traceback must match them all
+    advice: str
+
+
+class Cache(NamedTuple):
+    variable: str | None  # that moves it
+    default: str  # may name other variables, as in "{HF_HOME}/hub"
+    holds_downloads: bool = True  # otherwise what the job has computed
+    is_made_on_use: bool = False  # so it may not exist yet
+
+
+class Flops(Enum):
+    """The rules by which probes/work/products.py counts a library's operators."""
+
+    PACKED_LINEAR = auto()  # the first input times a weight whose shape says nothing
+    NONE = auto()  # memory bounds it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Library:
+    name: str  # as pip knows it
+    tested: str  # the releases that its tests have run with
+    patches: tuple[Patch, ...] = ()
+    install: Callable[[Process], None] = lambda process: None  # applies them, on import
+    launcher: Launcher | None = None
+    hints: tuple[Hint, ...] = ()
+    caches: tuple[Cache, ...] = ()
+    flops: Mapping[str, Flops] = field(default_factory=dict)  # by a pattern of operators' names
+    # The methods that turn a model's checkpointing on, the newest first, with the flag each sets.
+    checkpointing: Mapping[str, str] = field(default_factory=dict)
+    parallelism: Mapping[str, str] = field(default_factory=dict)  # by the name of a module's class
+    storing_files: tuple[str, ...] = ()  # their code saves and loads tensors
+    attached_tensors: tuple[str, ...] = ()  # the attributes that it hangs on a parameter
+    preloads: tuple[str, ...] = ()  # see `Loop.preloads`
+
+
+@functools.cache
+def libraries() -> tuple[Library, ...]:
+    names = (f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__))
+    return tuple(m.LIBRARY for m in map(importlib.import_module, names) if hasattr(m, "LIBRARY"))
+
+
+def launcher_in(words: Sequence[str]) -> Launcher | None:
+    """The one that a command line runs. Any that is not known works too, only at a higher cost."""
+    names = (Path(word).name for word in words if not word.startswith("-"))
+    program = next((name for name in names if not name.startswith("python")), "")
+    launchers = (library.launcher for library in libraries() if library.launcher)
+    return next((each for each in launchers if program in each.programs), None)
+
+
+class NullCommand(Protocol):
+    stand_ins: Path | None  # the folder for files in the place of weights; None for real weights
+
+    def note_unread_file(self) -> None: ...
+    def count_mapped_weights(self, model: Any, is_spilled: bool) -> None: ...
+    def provide_cards(self, count: int) -> None: ...
+
+
+class Checkpoints(Protocol):
+    def place_to_save(self, tensors: Any, file: Any) -> Any | None: ...
+    def place_to_load(self, file: Any) -> Any: ...
+
+
+class Trial(Protocol):
+    def take_over(self, change: Change) -> bool: ...
+    def applied(self, change: Change, edit: str) -> None: ...
+    def refused(self, change: Change, reason: str = ...) -> None: ...
+
+
+class Loading(Enum):
+    PIPELINE = auto()
+    MODEL = auto()
+
+
+@dataclass(kw_only=True)
+class Process:
+    """What a library's patches may ask of the measured process. None where it has no such part."""
+
+    caveats: list[Caveat] = field(default_factory=list)
+    null_command: NullCommand | None = None
+    checkpoints: Checkpoints | None = None  # the guard of a function on the null device
+    trial: Trial | None = None  # the changes that advice is trying
+    loading: Loading | None = None
+
+    @contextmanager
+    def loading_a(self, what: Loading) -> Iterator[None]:
+        before, self.loading = self.loading, what
+        try:
+            yield
+        finally:
+            self.loading = before

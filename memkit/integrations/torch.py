@@ -1,0 +1,40 @@
+"""torch's own launcher, wrappers and cache. Its patches are in compat/patches.py."""
+
+from memkit.compat import patches
+from memkit.compat.patching import Patch
+from memkit.integrations import (
+    Cache,
+    Hint,
+    Launcher,
+    Library,
+)
+
+NO_NVCC = r"CUDA_HOME|nvcc|Error building extension"
+INDUCTOR, DISTRIBUTED_TENSORS = "memkit.compat.compiler:import_inductor", "torch.distributed.tensor"
+
+LIBRARY = Library(
+    name="torch",
+    tested="2.11 to 2.14",
+    patches=tuple(each for each in vars(patches).values() if isinstance(each, Patch)),
+    launcher=Launcher(
+        ("torchrun", "torch.distributed.run", "torch.distributed.launch"), counts_cards=False
+    ),
+    hints=(
+        Hint(
+            (NO_NVCC, r"cpp_extension|op_builder"),
+            "the script compiles a CUDA extension, which takes the CUDA toolkit with nvcc, also "
+            "without a GPU. Install that, or choose the library's plain torch implementation",
+        ),
+    ),
+    caches=(
+        Cache("TORCH_HOME", "{XDG_CACHE_HOME}/torch", holds_downloads=False),
+        Cache(None, "{TORCH_HOME}/hub", is_made_on_use=True),
+    ),
+    parallelism={
+        "DistributedDataParallel": "DDP",
+        "DataParallel": "DataParallel",
+        "FullyShardedDataParallel": "FSDP",
+        "FSDPModule": "FSDP2",
+    },
+    storing_files=("torch/serialization.py",),
+)

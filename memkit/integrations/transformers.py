@@ -1,0 +1,131 @@
+"""transformers, with its Trainer."""
+
+import copy
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from memkit.compat.patching import Call, Patch
+from memkit.integrations import (
+    Hint,
+    Library,
+    Process,
+    Trial,
+)
+from memkit.integrations.pretrained import PURPOSE, Layout, load_model
+from memkit.integrations.torch import DISTRIBUTED_TENSORS, INDUCTOR
+from memkit.records.advice import Change
+
+LOAD_MODEL = Patch(PURPOSE, "transformers.modeling_utils.PreTrainedModel.from_pretrained")
+WARM_UP = Patch(
+    "keeps a loader from reserving room for dense experts, within quantizing_experts",
+    "transformers.modeling_utils.caching_allocator_warmup",
+    is_required=False,
+)
+SETTINGS = Patch(
+    "tries Trainer's own settings, for --advise",
+    "transformers.training_args.TrainingArguments.__post_init__",
+    is_required=False,
+)
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the newer name first
+# Trainer has a setting for each, which does more than the plain edit.
+_TRAINER_SETTINGS: dict[Change, tuple[tuple[str, ...], object]] = {
+    Change.FUSED_OPTIMIZER: (("optim",), "adamw_torch_fused"),
+    Change.CHECKPOINTING: (_CHECKPOINTING, True),
+    Change.BF16_AUTOCAST: (("bf16",), True),
+    Change.EIGHT_BIT_OPTIMIZER: (("optim",), "adamw_bnb_8bit"),
+}
+
+
+def _install(process: Process) -> None:
+    layout = Layout("model", _saved_tensors, _set_origin)
+    LOAD_MODEL.apply_on_import(partial(load_model, process, layout))
+    if process.trial:
+        SETTINGS.apply_on_import(partial(_change_trainer, process.trial))
+
+
+LIBRARY = Library(
+    name="transformers",
+    tested="5.24 to 5.27",
+    patches=(LOAD_MODEL, WARM_UP, SETTINGS),
+    install=_install,
+    hints=(
+        Hint(
+            (r"hub_kernels\.py", r"get_kernel"),
+            "transformers could not fetch the kernels that it uses on a GPU from the hub. With "
+            "USE_HUB_KERNELS=0 it takes torch's own operators, which may keep more tensors",
+        ),
+    ),
+    checkpointing={f"{name}_enable": "gradient_checkpointing" for name in _CHECKPOINTING},
+    preloads=(INDUCTOR, DISTRIBUTED_TENSORS),
+)
+
+
+def checkpointing_method(model: Any) -> str:
+    return next(method for method in LIBRARY.checkpointing if hasattr(model, method))
+
+
+def without_warm_up() -> ExitStack:
+    """Else it takes one block for the whole dense model, which then fragments the card."""
+    return WARM_UP.apply(lambda *_, **__: None)
+
+
+def can_build(auto_class: Any, config: Any) -> bool:
+    """Whether an AutoModelFor... class has a model for this config, without remote code."""
+    return type(config) in auto_class._model_mapping
+
+
+def weight_initializer(model: Any) -> Callable[[Any], None] | None:
+    """How a model of transformers initialises one of its modules. None for any other module."""
+    return getattr(model, "_init_weights", None) if hasattr(model, "config") else None
+
+
+def _change_trainer(trial: Trial, finish: Call, settings: Any) -> None:
+    for change, (names, value) in _TRAINER_SETTINGS.items():
+        present = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+        if not (present and trial.take_over(change)):
+            continue
+        name = next(iter(present))
+        if value in present.values() or (name == "bf16" and settings.fp16):
+            trial.refused(change)
+        elif name == "optim" and present[name] not in ("adamw_torch", "adamw_torch_fused"):
+            trial.refused(change, "the optimizer is not torch's Adam or AdamW")
+        else:
+            setattr(settings, name, value)
+            trial.applied(change, f"{type(settings).__name__}({name}={value!r})")
+    finish(settings)
+
+
+def _saved_tensors(kind: Any, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """Under a checkpoint's names and in its layout, which has each expert of a layer apart."""
+    import torch
+    from transformers.core_model_loading import revert_weight_conversion
+
+    config = copy.deepcopy(options.get("config"))
+    if not hasattr(config, "to_dict"):
+        config = kind.config_class.from_pretrained(config or folder)
+        for name, value in options.items():
+            if isinstance(value, int) and hasattr(config, name):  # as `num_labels`
+                setattr(config, name, value)
+    # The file's own, since the loader's arguments may have changed the config's.
+    saved = json.loads((folder / "config.json").read_bytes())
+    dtype = getattr(torch, saved.get("dtype") or saved.get("torch_dtype") or "float32")
+    model = kind(config)
+    model.tie_weights()
+    tensors = revert_weight_conversion(model, _untied(model))
+    return {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def _untied(model: Any) -> dict[str, Any]:
+    """A checkpoint has a tied weight once, under its first name."""
+    first_names: dict[int, tuple[str, Any]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first_names.setdefault(id(tensor), (name, tensor.detach()))
+    return dict(first_names.values())
+
+
+def _set_origin(model: Any, name: str) -> None:
+    model.name_or_path = model.config._name_or_path = name

@@ -1,0 +1,89 @@
+"""What a step does, as typed events, and the stream that takes them to their readers.
+
+hooks.py sends them as torch runs. A test can make them up, since this needs no torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+
+class ModuleEntered(NamedTuple):
+    module: Any
+    args: tuple[Any, ...] = ()
+    is_outermost: bool = True  # neither another module nor a backward has made the call
+    with_gradients: bool = True
+
+
+class ModuleLeft(NamedTuple):
+    module: Any
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = {}
+    output: Any = None
+    is_outermost: bool = True
+    with_gradients: bool = True
+
+
+class BackwardStarted(NamedTuple):
+    """Of the outermost only: reentrant checkpointing runs a backward inside another."""
+
+    roots: Any = ()
+    fills_gradients: bool = True  # `autograd.grad` does not, and is a part of some forward passes
+
+
+class BackwardEnded(NamedTuple):
+    fills_gradients: bool = True
+    has_failed: bool = False
+
+
+class OptimizerMade(NamedTuple):
+    """Its constructor has not run yet."""
+
+
+class UpdateStarted(NamedTuple):
+    """A call of an optimizer's `step`, of which one training step may have several."""
+
+    optimizer: Any
+
+
+class UpdateEnded(NamedTuple):
+    optimizer: Any
+    is_outermost: bool = True  # a subclass or a wrapper calls another's
+
+
+class GradientsCleared(NamedTuple):
+    """By an optimizer's `zero_grad`."""
+
+
+_ENDINGS = (ModuleLeft, BackwardEnded, UpdateEnded)
+
+
+class Events:
+    """Readers nest: who subscribes first hears first that something starts, and last of its end."""
+
+    def __init__(self) -> None:
+        self.readers: dict[type, list[Callable[[Any], object]]] = {}
+
+    def subscribe(self, readers: Mapping[type, Callable[[Any], object]]) -> ExitStack:
+        """One for each kind of event. Closing the result ends that."""
+        undo = ExitStack()
+        undo.callback(self._readers_changed)
+        for kind, reader in readers.items():
+            # A new list each time, since a reader may subscribe or leave while an event is sent.
+            others = self.readers.get(kind, [])
+            self.readers[kind] = [reader, *others] if kind in _ENDINGS else [*others, reader]
+            undo.callback(self._remove, kind, reader)
+        self._readers_changed()
+        return undo
+
+    def send(self, event: object) -> None:
+        for reader in self.readers.get(type(event), ()):
+            reader(event)
+
+    def _remove(self, kind: type, reader: object) -> None:
+        self.readers[kind] = [other for other in self.readers[kind] if other is not reader]
+
+    def _readers_changed(self) -> None:
+        """A source of events may start or stop."""

@@ -1,0 +1,121 @@
+"""Turns what torch does into events. No other module sets a global hook."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as modules
+from torch.optim import optimizer as optimizers
+
+from memkit.compat import patches
+from memkit.compat.autograd import nested_optimizer_steps
+from memkit.compat.compiler import hide_from_compiler
+from memkit.compat.patching import Call
+from memkit.probes import events
+
+
+class TorchEvents(events.Events):
+    """A hook is set only while its events have a reader, so that timed steps run without any.
+
+    Compiled code is compiled again when the hooks on modules change, so their readers stay.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._set: dict[object, ExitStack] = {}
+        self._outermost: nn.Module | None = None
+        self._in_backward = False  # on any thread, since autograd has one of its own
+        hide_from_compiler(self._enter)
+        hide_from_compiler(self._leave)
+
+    def _readers_changed(self) -> None:
+        calls = events.ModuleEntered, events.ModuleLeft
+        sources: dict[tuple[type, ...], Callable[[], ExitStack]] = {
+            calls: self._hook_modules,
+            (*calls, events.BackwardStarted, events.BackwardEnded): lambda: patches.BACKWARD.apply(
+                self._backward
+            ),
+            (events.UpdateStarted, events.UpdateEnded): self._hook_optimizers,
+            (events.OptimizerMade,): lambda: patches.NEW_OPTIMIZER.apply(self._new_optimizer),
+            (events.GradientsCleared,): lambda: patches.ZERO_GRAD.apply(self._zero_grad),
+        }
+        for kinds, start in sources.items():
+            is_read = any(map(self.readers.get, kinds))
+            if is_read and kinds not in self._set:
+                self._set[kinds] = start()
+            elif kinds in self._set and not is_read:
+                self._set.pop(kinds).close()
+
+    def _hook_modules(self) -> ExitStack:
+        # torch.compile warns of global hooks; these do nothing while it traces.
+        warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
+        undo = ExitStack()
+        undo.push(modules.register_module_forward_pre_hook(self._before))
+        undo.push(
+            modules.register_module_forward_hook(self._after, with_kwargs=True, always_call=True)
+        )
+        return undo
+
+    def _hook_optimizers(self) -> ExitStack:
+        def before(optimizer: Any, *_: object) -> None:
+            self.send(events.UpdateStarted(optimizer))
+
+        def after(optimizer: Any, *_: object) -> None:
+            self.send(events.UpdateEnded(optimizer, nested_optimizer_steps() == 1))
+
+        # A compiled optimizer traces its step hooks, and cannot trace these.
+        undo = ExitStack()
+        undo.push(optimizers.register_optimizer_step_pre_hook(torch.compiler.disable(before)))
+        undo.push(optimizers.register_optimizer_step_post_hook(torch.compiler.disable(after)))
+        return undo
+
+    def _before(self, module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._enter(module, args)
+
+    def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
+        """If forward has raised, torch leaves out the keyword arguments."""
+        if not torch.compiler.is_compiling():
+            self._leave(module, args, rest[0] if rest[1:] else {}, rest[-1])
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if is_outermost := self._outermost is None and not self._in_backward:
+            self._outermost = module
+        self.send(events.ModuleEntered(module, args, is_outermost, torch.is_grad_enabled()))
+
+    def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if is_outermost := module is self._outermost and not self._in_backward:
+            self._outermost = None
+        self.send(
+            events.ModuleLeft(module, args, kwargs, output, is_outermost, torch.is_grad_enabled())
+        )
+
+    def _backward(self, run: Call, *args: Any, **kwargs: Any) -> Any:
+        if self._in_backward:
+            return run(*args, **kwargs)
+        fills_gradients, has_failed = bool(kwargs.get("accumulate_grad")), True
+        self.send(events.BackwardStarted(args[0], fills_gradients))
+        self._in_backward = True
+        try:
+            result, has_failed = run(*args, **kwargs), False
+            return result
+        finally:
+            self._in_backward = False
+            self.send(events.BackwardEnded(fills_gradients, has_failed))
+
+    def _new_optimizer(self, construct: Call, *args: Any, **kwargs: Any) -> None:
+        self.send(events.OptimizerMade())
+        construct(*args, **kwargs)
+
+    def _zero_grad(self, clear: Call, *args: Any, **kwargs: Any) -> None:
+        clear(*args, **kwargs)
+        self._note_cleared()
+
+    @torch.compiler.disable  # type: ignore[misc, untyped-decorator]
+    def _note_cleared(self) -> None:
+        self.send(events.GradientsCleared())
