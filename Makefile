@@ -11,7 +11,7 @@ REV ?= main
 QUICK := (test_optimizer and bf16 and (adamw-fused or sgd)) or gpt-tiny or (test_saved and GELU)
 
 .PHONY: bench bench-against test test-fast gate lint overheads accuracy trainers kills operators plans
-.PHONY: step-times
+.PHONY: step-times docs
 
 bench: $(VENV)/.installed
 	$(BIN)/pytest benchmarks/ --benchmark-json $(ARGS)
@@ -28,6 +28,9 @@ test-fast: $(VENV)/.installed
 gate: $(VENV)/.installed
 	$(BIN)/pytest benchmarks/ -q -k "$(QUICK)" --memkit-gpu a100-80gb \
 		--memkit-baseline=benchmarks/baseline.json $(ARGS)
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m docs.generate
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

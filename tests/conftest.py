@@ -33,9 +33,23 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not {"null", "backend", "python"}.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)  # it starts a process
+
+
 @pytest.fixture(scope="session")
-def null():
-    """Skips only where the null backend is impossible; a build that fails is an error."""
+def null(can_play):
+    return can_play
+
+
+@pytest.fixture(scope="session")
+def can_play():
+    """For a test that names cards, and starts nothing on them.
+
+    Skips only where the null backend is impossible; a build that fails is an error.
+    """
     if sys.platform != "linux" or installed_torch().cuda is None:
         pytest.skip("the null backend needs Linux and torch's CUDA build")
     return select_backend("null")

@@ -1,7 +1,5 @@
 """What each backend can do. Code outside this package asks for this, and never for a name."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

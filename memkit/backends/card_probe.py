@@ -4,8 +4,6 @@ cards.py runs this file in a process of its own, with the major version of torch
 argument. It imports nothing of memkit, and makes no context on any card.
 """
 
-from __future__ import annotations
-
 import ctypes
 import json
 import sys

@@ -1,7 +1,5 @@
 """What card_probe.py found, and why that leaves torch without a GPU: the cause, then the fix."""
 
-from __future__ import annotations
-
 import re
 import runpy
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The machine's real GPUs, as a short-lived process of their own finds them."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os

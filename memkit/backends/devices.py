@@ -1,7 +1,5 @@
 """What differs between backends inside a worker. Everything above this runs one code path."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

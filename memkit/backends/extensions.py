@@ -1,7 +1,5 @@
 """Builds and loads memkit's C++ files, each of which is optional, for the installed torch."""
 
-from __future__ import annotations
-
 import ctypes
 import hashlib
 import os

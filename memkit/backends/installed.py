@@ -1,7 +1,5 @@
 """What is installed and how it is set, learned without the seconds that importing it takes."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import importlib.util

@@ -1,7 +1,5 @@
 """Finds the config.json of a Hugging Face model."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """The three ways to name a model: a preset, a Hugging Face model, or a function of the user's."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The optimizers that a case can name. To add one, add an entry to OPTIMIZERS."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

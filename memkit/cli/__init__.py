@@ -1,7 +1,5 @@
 """The `memkit` command. Each subcommand is a module with `configure` and `run`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import io

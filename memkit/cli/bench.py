@@ -1,7 +1,5 @@
 """Measure a model under each optimizer, dtype, offload and checkpointing, with what each costs."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path

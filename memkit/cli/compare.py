@@ -1,7 +1,5 @@
 """Compare two results or baselines. Exits with 1 on a regression, and 2 on bad input."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path

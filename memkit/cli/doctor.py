@@ -1,7 +1,5 @@
 """Try each backend and say what is missing. Exits with 1 if neither cuda nor null works."""
 
-from __future__ import annotations
-
 import argparse
 import platform
 

@@ -1,7 +1,5 @@
 """Find how to train a model on a card. Exits with 1 if nothing fits, or if the workload fails."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 

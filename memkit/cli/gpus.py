@@ -1,7 +1,5 @@
 """List the GPUs that the null backend can play."""
 
-from __future__ import annotations
-
 import argparse
 
 from memkit.catalog.gpus import DEFAULT_GPU, gpu_profiles

@@ -1,7 +1,5 @@
 """Show each entry of a baseline over the commits that changed it. Nothing is measured."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Options that several commands share, and those that list values for a Case's fields."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Callable, Iterable

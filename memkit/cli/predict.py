@@ -1,7 +1,5 @@
 """Estimate a decoder's training memory by formula, at once and without torch."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from dataclasses import asdict

@@ -1,7 +1,5 @@
 """Write a file of results as one HTML page that works offline."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The folder that compiled libraries are kept in, and the check that one is still whole."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The errors that memkit defines, and the checks of arguments that several packages share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Making sure that a worker, and all that it started, ends."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import signal

@@ -1,7 +1,5 @@
 """Reads JSON files as people really have them."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Names and counts as people type them."""
 
-from __future__ import annotations
-
 import difflib
 import re
 import warnings

@@ -1,7 +1,5 @@
 """Writes output files so that nothing is lost, and recognises a full disk however it shows."""
 
-from __future__ import annotations
-
 import errno
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """The counters and the history of torch's CUDA caching allocator."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The state of autograd's engine, and of an optimizer's `step`."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections.abc import Callable, Sequence

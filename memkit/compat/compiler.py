@@ -1,7 +1,5 @@
 """torch.compile: keeping it out of memkit's hooks, and noticing that it ran."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

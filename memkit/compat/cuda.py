@@ -1,7 +1,5 @@
 """How torch starts CUDA."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

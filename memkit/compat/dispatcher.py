@@ -1,7 +1,5 @@
 """torch's operators: their list, their schemas, and calling one from inside a kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TypeAlias
 

@@ -1,7 +1,5 @@
 """torch's fake process group, which sends nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """What an nn.Module holds itself, and how `to`, `cuda` and `half` reach it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Self
 

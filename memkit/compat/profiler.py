@@ -1,7 +1,5 @@
 """The profiler's legacy interface, which unlike Kineto prints nothing and leaves CUDA alone."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

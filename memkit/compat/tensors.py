@@ -1,7 +1,5 @@
 """A tensor's memory, below what torch shows of it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 A rank that another launcher starts ends before its first line (worker/bootstrap.py).
 """
 
-from __future__ import annotations
-
 import argparse
 import inspect
 import os

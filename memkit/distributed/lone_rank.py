@@ -1,7 +1,5 @@
 """Lets one process play a rank of many, on torch's fake process group."""
 
-from __future__ import annotations
-
 import inspect
 import multiprocessing
 import os

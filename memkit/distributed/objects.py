@@ -4,8 +4,6 @@ Ranks tell each other sizes in this way: a pipeline stage the shape of its outpu
 a batch's. Each object is a file in the job's folder. Tensors are never sent.
 """
 
-from __future__ import annotations
-
 import inspect
 import os
 import time

@@ -1,7 +1,5 @@
 """Takes a decoder's settings from a Hugging Face config, or says why the formula does not apply."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Mapping

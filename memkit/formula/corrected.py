@@ -1,7 +1,5 @@
 """The default formula: nanotron's for every stage, with the corrections of docs/predictor.md."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from fractions import Fraction
 

@@ -1,7 +1,5 @@
 """A decoder's shape: how many parameters it has, and what its layers keep for backward."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 # How many tensors of the MLP's width it keeps. A gated one has gate, up, activation and product.

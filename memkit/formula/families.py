@@ -5,8 +5,6 @@ defaults, under the class's own keys. None is worked out from the other sizes. A
 lacks is one that its class ignores. A test builds every entry with transformers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

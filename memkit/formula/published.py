@@ -1,7 +1,5 @@
 """nanotron's formula as it was published, flaws included: the first pipeline stage."""
 
-from __future__ import annotations
-
 from fractions import Fraction
 
 from memkit.formula.training import Training

@@ -1,7 +1,5 @@
 """Works out a decoder's shape from its settings, and refuses an impossible one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

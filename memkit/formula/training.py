@@ -1,7 +1,5 @@
 """A decoder, and how it is trained."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass

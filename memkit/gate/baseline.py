@@ -1,7 +1,5 @@
 """The baseline file: what the gate keeps of each Measurement. See docs/files.md."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections import Counter

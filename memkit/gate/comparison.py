@@ -1,7 +1,5 @@
 """Decides whether a result passes against its baseline."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Works out which kinds, modules and lines grew between two peaks."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass

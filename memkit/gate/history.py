@@ -1,7 +1,5 @@
 """Reads a baseline as each commit left it. Nothing is measured, and nothing is checked out."""
 
-from __future__ import annotations
-
 import subprocess
 import tempfile
 from collections.abc import Iterator

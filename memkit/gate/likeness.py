@@ -1,7 +1,5 @@
 """Decides whether two entries measured the same work, so that their figures can be compared."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from memkit.gate.baseline import INCOMPLETE, Entry

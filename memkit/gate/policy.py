@@ -1,7 +1,5 @@
 """Which figures are gated, and by how much they may grow."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from fractions import Fraction

@@ -3,8 +3,6 @@
 What it writes stays in the job's folder, so the user's cache has nothing but true files.
 """
 
-from __future__ import annotations
-
 import inspect
 import os
 import re

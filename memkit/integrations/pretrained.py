@@ -4,8 +4,6 @@ It notices layers that spill to the host. Under a command on null, it reads no l
 needs no more than a config.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

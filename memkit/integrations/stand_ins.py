@@ -3,8 +3,6 @@
 The format: 8 bytes for the header's length, the header as JSON, and then the tensors' bytes.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os

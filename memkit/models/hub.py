@@ -1,7 +1,5 @@
 """A transformers model from its config alone. No weights are fetched, and no remote code runs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

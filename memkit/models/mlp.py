@@ -3,8 +3,6 @@
 Its shape follows `act_mem` in determined-examples (Determined AI, Apache-2.0).
 """
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

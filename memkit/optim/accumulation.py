@@ -1,7 +1,5 @@
 """Adds up half-precision gradients over several backward passes without losing small ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

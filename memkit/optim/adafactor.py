@@ -1,7 +1,5 @@
 """Adafactor, as in AI Toolkit (MIT), which follows Transformers (Apache-2.0) and fairseq (MIT)."""
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor

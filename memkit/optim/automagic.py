@@ -1,7 +1,5 @@
 """Automagic v1 and v2: the rate rises while updates keep their sign, and falls when they flip."""
 
-from __future__ import annotations
-
 import warnings
 
 import torch

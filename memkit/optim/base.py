@@ -1,7 +1,5 @@
 """What the optimizers share: the loop over tensors, hooks, random numbers and checkpoints."""
 
-from __future__ import annotations
-
 import copy
 import zlib
 from collections.abc import Callable, Iterator

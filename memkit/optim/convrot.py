@@ -1,7 +1,5 @@
 """AdamConvRot: Adam whose moments are rotated in blocks of 256 and kept in 2 to 8 bits."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import math

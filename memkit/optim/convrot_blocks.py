@@ -1,7 +1,5 @@
 """AdamConvRot's update of a large tensor in plain torch; convrot_kernel.py has it in Triton."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Adafactor's preconditioner (Shazeer and Stern, 2018), computed in the gradient's own memory."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Builds the optimizer that a case names."""
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Iterable
 from contextlib import nullcontext

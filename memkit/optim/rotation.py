@@ -1,7 +1,5 @@
 """The Hadamard rotation that spreads outliers over a block before it is quantized."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """Stochastic rounding to half precision, which keeps small updates alive on average."""
 
-from __future__ import annotations
-
 import math
 
 import torch

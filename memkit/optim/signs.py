@@ -1,7 +1,5 @@
 """A window of each element's last signs, one bit each, and the votes that it casts."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """Automagic v3 and EXPERIMENT: the elements of a group vote on its one rate."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turns finished searches into what a Plan holds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """`fit`."""
 
-from __future__ import annotations
-
 import sys
 import tempfile
 from collections.abc import Callable, Sequence

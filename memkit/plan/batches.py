@@ -1,7 +1,5 @@
 """Chooses the batch to try next, so that few runs find the largest that fits."""
 
-from __future__ import annotations
-
 import math
 import operator
 from dataclasses import astuple, fields

@@ -1,7 +1,5 @@
 """The configurations to try, least invasive first, and what each needs at the very least."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

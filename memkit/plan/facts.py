@@ -1,7 +1,5 @@
 """What the planner learns of a model before it searches, by building it in a worker."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 import tempfile

@@ -1,7 +1,5 @@
 """The cards to try, and how many of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a search makes larger: the batch, or the sequence."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from memkit.plan.batches import LARGEST_BATCH

@@ -1,7 +1,5 @@
 """A configuration of a Hugging Face model as a program, which is then what the planner runs."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

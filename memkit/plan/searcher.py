@@ -1,7 +1,5 @@
 """Runs searches side by side, on all cores."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The lines of code that apply a configuration to a `model` on the CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from memkit.catalog.models import HUB_PREFIX

@@ -1,7 +1,5 @@
 """What is planned for: a Case, its script, or a workload of the user's own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial

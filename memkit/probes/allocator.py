@@ -1,7 +1,5 @@
 """The peak and the net change of allocated memory over a block of code."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Self
 

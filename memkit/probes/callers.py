@@ -1,7 +1,5 @@
 """Finds the line that is responsible for what is running: the user's own, where there is one."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -1,7 +1,5 @@
 """The ledger of the CPU. torch keeps no totals there, but tells its profiler of each allocation."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import warnings

@@ -1,7 +1,5 @@
 """The ledger of a CUDA device, read from torch's caching allocator."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable

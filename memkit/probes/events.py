@@ -3,8 +3,6 @@
 hooks.py sends them as torch runs. A test can make them up, since this needs no torch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Turns what torch does into events. No other module sets a global hook."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack

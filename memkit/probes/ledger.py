@@ -4,8 +4,6 @@ A device has one peak counter. So whenever an observer starts or boundaries, the
 credited to every open window and started afresh.
 """
 
-from __future__ import annotations
-
 import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Notes what a script's steps are: their inputs, precision and parallelism, and any evaluation."""
 
-from __future__ import annotations
-
 import math
 import re
 import sys

@@ -1,7 +1,5 @@
 """Splits a run's peak by phase, with no help from the workload."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from memkit.probes.events import (

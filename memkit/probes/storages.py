@@ -1,7 +1,5 @@
 """The memory behind a tensor, whatever it is wrapped in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

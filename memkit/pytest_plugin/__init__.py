@@ -12,7 +12,6 @@ import pytest
 
 from memkit.common.job_folder import JOB_VARIABLE
 from memkit.pytest_plugin.options import (
-    add_matrix_option,
     add_options,
     baseline_path,
     check_json_path,

@@ -3,8 +3,6 @@
 pytest-benchmark's public interface can only time a call in this process, hence the private names.
 """
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict
 from types import SimpleNamespace

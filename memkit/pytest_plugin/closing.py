@@ -1,7 +1,5 @@
 """The gate's last word on a run: its verdicts, what it writes to the baseline, and its advice."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The gate, as one pytest run sees it."""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The `matrix` mark, which gives a test a Case for each combination of its axes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Measures for the tests of one process."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -1,7 +1,5 @@
 """The plugin's options, from the command line or from pytest's configuration file."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

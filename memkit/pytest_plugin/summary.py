@@ -1,7 +1,5 @@
 """Gathers the results of a whole run, from this process or from pytest-xdist's workers."""
 
-from __future__ import annotations
-
 from collections.abc import Generator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Under `memkit run -m pytest`: a test that read made-up values has not checked them."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Generator
 from typing import Any

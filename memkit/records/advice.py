@@ -1,7 +1,5 @@
 """Changes that memkit can make to a workload from outside, and what running each has shown."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum
 

@@ -1,7 +1,5 @@
 """Where a run's bytes were, by kind, module and source line and over time, and why."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePath

@@ -1,7 +1,5 @@
 """A workload described as data, and which combinations of its axes cannot train."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from memkit.catalog.models import find_preset, is_a_preset, model_key

@@ -3,8 +3,6 @@
 docs/caveats.md is made from CaveatKind: a member's text says what happened, and then what to do.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum, auto
 from typing import Self

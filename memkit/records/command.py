@@ -1,7 +1,5 @@
 """A command line as a workload."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Reads Measurements back from pytest-benchmark's JSON and from `memkit run --json`."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import asdict, replace
 from pathlib import Path

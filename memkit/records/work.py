@@ -1,7 +1,5 @@
 """What one step makes the card do."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass

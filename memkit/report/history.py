@@ -1,7 +1,5 @@
 """A baseline's history as tables."""
 
-from __future__ import annotations
-
 from memkit.gate.baseline import Entry
 from memkit.gate.comparison import Change
 from memkit.gate.history import History, Point, Series

@@ -1,7 +1,5 @@
 """A baseline's history as a picture: a panel for each entry, since their sizes differ widely."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 

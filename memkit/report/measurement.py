@@ -1,7 +1,5 @@
 """The rows and names that every display of a Measurement shares, and its display as text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Records as HTML tables, in the notebook's own style."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from html import escape
 

@@ -1,7 +1,5 @@
 """What stands beneath a report's figures: its caveats, and advice as a table and sentences."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 

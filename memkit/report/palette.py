@@ -1,7 +1,5 @@
 """One colour for each kind, in every picture. Okabe and Ito chose them for colour-blind eyes."""
 
-from __future__ import annotations
-
 from memkit.records.attribution import KINDS
 
 BLUE, SKY, GREEN, ORANGE = "#0072b2", "#56b4e9", "#009e73", "#e69f00"

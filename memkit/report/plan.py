@@ -1,7 +1,5 @@
 """A Plan as rows and as text."""
 
-from __future__ import annotations
-
 import textwrap
 
 from memkit.catalog.gpus import find_gpu

@@ -1,7 +1,5 @@
 """Pictures of records, with matplotlib. pyplot's global state is left alone."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Sequence
 from dataclasses import asdict, astuple

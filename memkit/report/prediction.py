@@ -1,7 +1,5 @@
 """A Prediction as rows and as text."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 
 from memkit.common.sizes import format_bytes

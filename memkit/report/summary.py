@@ -1,7 +1,5 @@
 """The tables at the end of a benchmark run: one for each set of like cases, then the others."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Renders text and tables so that they fit the terminal. A file or a pipe has no width."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

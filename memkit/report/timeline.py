@@ -1,7 +1,5 @@
 """Lays a timeline out, for matplotlib and for SVG alike. Its axis is order, not time."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass

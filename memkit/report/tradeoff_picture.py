@@ -1,7 +1,5 @@
 """Peak memory against step time as an SVG picture, for the HTML page and for notebooks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

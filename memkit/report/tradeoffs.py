@@ -1,7 +1,5 @@
 """Sets memory against time: which results can be compared, and which of them no other beats."""
 
-from __future__ import annotations
-
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping

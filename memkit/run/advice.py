@@ -1,7 +1,5 @@
 """Tries one change at a time. If the job does not fit, it looks for the least set that does."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace

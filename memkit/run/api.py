@@ -1,7 +1,5 @@
 """`measure` and `sweep`."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Iterable, Sequence

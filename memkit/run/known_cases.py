@@ -1,7 +1,5 @@
 """What memkit knows of a Case before it runs, which lets a null run save time."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from memkit.catalog.models import is_a_preset, is_from_hub

@@ -1,7 +1,5 @@
 """Sends a workload to its worker, also one that the worker could not import."""
 
-from __future__ import annotations
-
 import importlib
 import io
 import marshal

@@ -1,7 +1,5 @@
 """Queues jobs, and decides which one starts next: one to a core, and one to a GPU."""
 
-from __future__ import annotations
-
 import functools
 import os
 import signal

@@ -1,7 +1,5 @@
 """A progress bar with the time left, for long work in a terminal."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

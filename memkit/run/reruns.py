@@ -1,7 +1,5 @@
 """The one place that decides whether a job is run again, and how."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Makes a Measurement of a Result."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import linecache

@@ -6,7 +6,7 @@ entering.py      chooses between the next three
 overlay.py       mounts in front of each writable tree, which take the command's writes
 calls.py         has the kernel ask before each system call that would change a file
 guard.py         answers it, for all that no overlay covers
-backstop.py      answers it for a function, which has no view
+function_guard.py answers it for a function, which has no view
 contents.py      tells logs and plots from what may be weights
 settling.py      after the run: puts new logs in place, and holds back the rest
 earlier_runs.py  remembers those logs, which the next run may replace

@@ -1,7 +1,5 @@
 """The folders that libraries download and compile into."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress

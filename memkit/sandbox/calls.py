@@ -4,8 +4,6 @@ That needs no privilege, so it works in a container too. If whoever answers is k
 call fails.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import fcntl

@@ -4,8 +4,6 @@ What would be written goes to a scratch folder, from which the same run can load
 checkpoint that was there before the run is neither overwritten, replaced nor deleted.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

@@ -3,8 +3,6 @@
 python -m memkit.sandbox.clearing FOLDER
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import shutil

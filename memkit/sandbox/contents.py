@@ -1,7 +1,5 @@
 """Tells logs and plots from what may be weights. Weights come in too many formats to list."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

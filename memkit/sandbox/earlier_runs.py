@@ -1,7 +1,5 @@
 """Remembers the files that runs on the null device have made, so that the next may replace them."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 from collections.abc import Iterable

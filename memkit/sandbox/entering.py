@@ -1,7 +1,5 @@
 """Gives this process, and all that it starts, the best view that the kernel allows."""
 
-from __future__ import annotations
-
 import tempfile
 from contextlib import suppress
 from pathlib import Path

@@ -3,8 +3,6 @@
 null/checkpoints.py diverts the usual ways of saving. This stops any other, native code's too.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

@@ -1,7 +1,5 @@
 """Where no overlay takes a command's writes: lets it make new files, and change no others."""
 
-from __future__ import annotations
-
 import errno
 import os
 import queue

@@ -3,8 +3,6 @@
 The kernel never writes to an overlay's lower folder, so no kill and no power cut can harm it.
 """
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import os

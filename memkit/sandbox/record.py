@@ -1,7 +1,5 @@
 """What a view is given, and the journal that it leaves for the caller."""
 
-from __future__ import annotations
-
 import os
 import pickle
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """After a run: puts its new logs and plots in place, and holds back the rest."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

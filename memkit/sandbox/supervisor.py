@@ -5,8 +5,6 @@
 It ends as the command did. If the caller is killed, it ends the command.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import signal

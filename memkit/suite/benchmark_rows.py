@@ -1,7 +1,5 @@
 """What a Measurement is in pytest-benchmark's JSON, and that file where no pytest runs."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict

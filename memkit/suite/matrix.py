@@ -1,7 +1,5 @@
 """Crosses axes into cases, and names them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace

@@ -1,7 +1,5 @@
 """Activation checkpointing: keep each block's input, and recompute the rest in backward."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial

@@ -1,7 +1,5 @@
 """How counter layers store weights and activations."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

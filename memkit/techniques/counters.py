@@ -3,8 +3,6 @@
 The algorithm is that of memory-native (Kharki; MIT); the implementation is memkit's own.
 """
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Moves and decodes a weight, whether it is dense, torchao's or bitsandbytes'."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any

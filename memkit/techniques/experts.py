@@ -4,8 +4,6 @@ They are no nn.Linear, so bitsandbytes' loader passes over them, and a change to
 parametrization: the stack is computed anew for each forward.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any

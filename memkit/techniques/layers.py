@@ -1,7 +1,5 @@
 """Finds and replaces the layers that a technique can work on."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any

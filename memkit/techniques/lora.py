@@ -1,7 +1,5 @@
 """LoRA (Hu et al., 2021): a frozen model, and a small trainable branch beside each Linear."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any

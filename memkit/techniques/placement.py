@@ -1,7 +1,5 @@
 """Gives a model on the meta device its weights, one layer at a time."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A Linear or Conv2d whose weight is fetched for each use, and never kept for backward."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

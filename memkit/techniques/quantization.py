@@ -1,7 +1,5 @@
 """Frozen Linear weights in 8 or 4 bits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

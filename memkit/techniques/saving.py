@@ -3,8 +3,6 @@
 That builds the model as its class has it, and drops any tensor that it does not know.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Splits a model on the meta device over the ranks of the default process group."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 import torch

@@ -3,8 +3,6 @@
 The scheme is that of AI Toolkit (Ostris, LLC; MIT), which follows RamTorch (lodestone-rock).
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -4,8 +4,6 @@ The host, the card, each direction of the link between them, and the link to oth
 clock. An operation starts when its own clock and whatever it waits for allow.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from memkit.catalog.gpus import GpuProfile

@@ -1,7 +1,5 @@
 """Makes a job's changes to a workload from outside, as the edit that each names would."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Drives a Session for a process under a command, from its import of torch to its end."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import signal

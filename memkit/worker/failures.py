@@ -1,7 +1,5 @@
 """Says why a run failed: its status, and a message whose first line stands on its own."""
 
-from __future__ import annotations
-
 import linecache
 import re
 import traceback

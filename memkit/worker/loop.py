@@ -1,7 +1,5 @@
 """Drives a Session for a Case or a function, by calling its steps."""
 
-from __future__ import annotations
-
 import gc
 import math
 import pickle

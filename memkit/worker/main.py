@@ -3,8 +3,6 @@
 python -m memkit.worker.main FOLDER
 """
 
-from __future__ import annotations
-
 import faulthandler
 import gc
 import importlib

@@ -1,7 +1,5 @@
 """What a process needs beside the null device: no made-up weights in files, and few in RAM."""
 
-from __future__ import annotations
-
 import gc
 import weakref
 from collections.abc import Callable, Iterator

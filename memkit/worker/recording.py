@@ -1,7 +1,5 @@
 """All probes of memory together, from set-up through each step."""
 
-from __future__ import annotations
-
 import linecache
 from contextlib import ExitStack
 

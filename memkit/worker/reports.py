@@ -1,7 +1,5 @@
 """What a server tells its caller about the workers, as a line of JSON each."""
 
-from __future__ import annotations
-
 import msgspec
 
 

@@ -1,7 +1,5 @@
 """The one way in which a process is measured."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

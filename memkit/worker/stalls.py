@@ -1,7 +1,5 @@
 """Tells a loop that waits on a made-up value, and so never ends, from one that only takes long."""
 
-from __future__ import annotations
-
 import ast
 import linecache
 import sys

@@ -1,7 +1,5 @@
 """Finds the steps of a script that knows nothing of memkit, from events alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import Protocol

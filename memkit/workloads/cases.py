@@ -1,7 +1,5 @@
 """Turns a Case into a workload."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a Case needs to know of each family of models."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -4,8 +4,6 @@ Each needs torch alone. A file that `memkit verify` wrote holds their names, so 
 needs a new name.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

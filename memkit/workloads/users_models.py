@@ -1,7 +1,5 @@
 """A model of the user's own, named as "package.module:build"."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -9,6 +9,7 @@ from memkit.cli import main
 from memkit.common import reading
 from memkit.gate.baseline import entries_of, read_baseline, read_contents, update_baseline
 from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.results_file import parse_results
 from memkit.records.work import Work
 from tests.samples import GIB, MIB, attributed, result, write_results
 
@@ -178,6 +179,14 @@ def test_a_write_that_fails_leaves_the_old_baseline(tmp_path, monkeypatch):
 
 
 SAMPLES = [f"{name}-schema-1.json" for name in ("baseline", "benchmark", "measurement", "script")]
+SAMPLES += ["baseline-59e58fd.json", "script-59e58fd.json"]
+
+
+def test_a_result_that_has_its_input_as_text_only_is_given_its_shape_and_a_verdict():
+    file = DATA / "script-59e58fd.json"
+    (result,) = parse_results(reading.read_json(file), file).values()
+    assert [str(each) for each in result.observed.largest_input] == ["float32[8, 1024]"]
+    assert result.verdict == "fits-so-far"
 
 
 @pytest.mark.parametrize("sample", SAMPLES)

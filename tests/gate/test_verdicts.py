@@ -19,7 +19,7 @@ from memkit.gate.comparison import compare
 from memkit.gate.policy import parse_policy
 from memkit.records.attribution import AtOom, Line
 from memkit.records.caveats import Caveat, CaveatKind
-from memkit.records.measurement import Observed, PhasePeaks
+from memkit.records.measurement import Observed, PhasePeaks, TensorShape
 from memkit.report.comparison import verdict_text
 from memkit.run import results as packages
 from memkit.run.results import with_package_versions
@@ -50,8 +50,8 @@ def leaking(size):
     return replace(PLAIN, attribution=replace(PLAIN.attribution, leaks=leaks))
 
 
-def given(inputs):
-    return replace(PLAIN, observed=Observed(inputs=(inputs,)))
+def given(dtype, *sizes):
+    return replace(PLAIN, observed=Observed(largest_input=(TensorShape(dtype, sizes),)))
 
 
 def oom(need=None, requested=None):
@@ -69,7 +69,7 @@ WORSE = {
     "only one of the two has a needed_allocated": (oom(30 * GIB), oom()),
     "only one of the two has a leak_per_step": (PLAIN, replace(PLAIN, attribution=None)),
     "batch was 64 and is 16": [attributed(case=Case("gpt-tiny", batch=n)) for n in (64, 16)],
-    "input was [8, 512] and is [8, 64]": (given("int64[8, 512]"), given("int64[8, 64]")),
+    "input was [8, 512] and is [8, 64]": (given("int64", 8, 512), given("int64", 8, 64)),
     "this run had a caught": (PLAIN, replace(PLAIN, caveats=(Caveat(CaveatKind.OOM_CAUGHT, ""),))),
     "had a caught out": (
         oom(30 * GIB),
@@ -103,7 +103,7 @@ def test_doing_less_work_is_no_improvement_but_another_dtype_is_compared(judge):
     idle = replace(attributed(MIB), phase_peaks=PhasePeaks(MIB))
     assert "no longer has the forward phase" in judge(attributed(), idle).reason
     assert "no longer allocates anything" in judge(attributed(), attributed(0)).reason
-    assert judge(given("float32[8, 4]"), given("bfloat16[8, 4]")).ruling == "same"
+    assert judge(given("float32", 8, 4), given("bfloat16", 8, 4)).ruling == "same"
 
 
 def test_a_kept_improvement_raises_no_figure():

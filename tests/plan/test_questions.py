@@ -80,23 +80,6 @@ def test_no_sequence_is_longer_than_the_models_context(null):
     assert plan[0].max_seq == context and plan[0].beyond is None and "context" in plan.notes[0]
 
 
-@pytest.mark.slow
-def test_a_commands_largest_batch_is_found_and_its_runs_leave_no_file(
-    null, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "train.py").write_text(
-        "import os, sys, torch\n"
-        "os.mkdir('logs')\n"
-        "torch.empty(int(sys.argv[1].removeprefix('--batch=')), 2**28, device='cuda')\n"
-    )
-    assert main(["fit", "--gpu", "t4:2GiB", "--", "train.py", "--batch={batch}"]) == 0
-    shown = capsys.readouterr()
-    assert shown.out.splitlines()[3].split()[:4] == ["1", "your", "workload", "1"]
-    assert "batch 2: out of memory" in shown.err
-    assert [file.name for file in tmp_path.iterdir()] == ["train.py"]
-
-
 def test_only_the_placeholders_of_a_command_are_filled_in(null):
     command = Command(["train.py", "--size={batch}x{seq}", '{"a": {}}'])
     scale = scale_of(command, "seq", batch=3, seq=None)

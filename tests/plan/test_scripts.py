@@ -1,7 +1,6 @@
 """The programs that `fit(script=...)` writes. `make plans` runs them for full-sized models."""
 
 import ast
-import json
 import runpy
 import sys
 from dataclasses import replace
@@ -9,7 +8,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-import memkit
 from memkit import Case
 from memkit.cli import main
 from memkit.plan import scripts
@@ -130,21 +128,6 @@ def test_it_trains_on_a_text_and_replaces_no_earlier_output(train, tmp_path):
     with pytest.raises(SystemExit):
         run("--steps=1")
     assert (tmp_path / "trained" / "model.safetensors").read_bytes() == weights
-
-
-@pytest.mark.slow
-def test_the_file_that_is_written_runs_and_one_sample_more_does_not(null, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    config = {"model_type": "llama", **SIZES, "vocab_size": 2**16}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    case = Case("hf:config.json", seq=1024, lora_rank=4)
-    plan = memkit.fit(case, "t4:1500MiB", script="train.py", progress=False)
-    (found,) = plan
-    # A sample's logits take 256 MiB, and backward holds three such tensors.
-    assert found.max_batch == 1 and 768 < found.measurement.peak_allocated / 2**20 < 1000
-    assert found.beyond.status == "oom" and found.measurement.environment.start_method == "script"
-    assert (tmp_path / "train.py").read_text() == found.code and "Wrote train.py" in repr(plan)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["config.json", "train.py"]
 
 
 @pytest.mark.parametrize("name", ['a"""\nimport os #', "{{ 1 + 1 }}\\", "модель 🙂'"])

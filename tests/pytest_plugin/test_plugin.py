@@ -121,8 +121,6 @@ def test_a_conftest_that_expands_the_mark_itself_and_a_misspelt_axis(run_pytest,
     done = run_pytest("--co", "--memkit-backend=cpu", tests=MATRIX.replace("batch=", "bacth="))
     assert "unknown axis 'bacth' (did you mean batch?)" in done.stdout
     (tmp_path / "conftest.py").write_text(
-        "def pytest_addoption(parser):\n"
-        "    parser.getgroup('memkit').addoption('--memkit-matrix')\n"
         "def pytest_generate_tests(metafunc):\n"
         "    if 'case' in metafunc.fixturenames:\n"
         "        metafunc.parametrize('case', ['its own'])\n"

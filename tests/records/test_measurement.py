@@ -15,6 +15,7 @@ def keys(record):
     return {*record, *inner, *(f"caveats.{key}" for key in record["caveats"][0])}
 
 
+@pytest.mark.slow
 def test_a_result_still_has_every_key_of_schema_1():
     record = ok(memkit.measure(memkit.Case("transformer-small"), backend="cpu", steps=1)).to_dict()
     assert record["schema"] == 1

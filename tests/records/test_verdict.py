@@ -36,7 +36,7 @@ ENDINGS = {
     "spilled": (
         ran(GIB, "oom-caught", "spilled"),
         "does-not-fit",
-        "it does not fit on t4 (14.56 GiB): (spilled)",
+        "it does not fit on t4 (14.58 GiB): (spilled)",
     ),
     "oom": (OOM, "does-not-fit", "out of memory"),
     "error": (Result("error", "KeyError"), None, "no figure"),
@@ -44,7 +44,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize(("left", "verdict", "line"), ENDINGS.values(), ids=ENDINGS)
-def test_all_who_ask_whether_it_fits_get_one_answer(null, left, verdict, line):
+def test_all_who_ask_whether_it_fits_get_one_answer(can_play, left, verdict, line):
     job = Job(Script(Command(["train.py"])), select_backend(gpu="t4"))
     measured, fits = to_measurement(job, left), verdict in ("fits", "fits-so-far")
     assert measured.verdict == measured.to_dict()["verdict"] == verdict

@@ -64,6 +64,7 @@ def test_what_a_step_returns_is_not_kept_for_the_next(backend):
     assert memkit.measure(workload, backend=backend).peak_allocated == MIB
 
 
+@pytest.mark.slow
 def test_cpu_steps_are_timed_in_a_pass_without_the_profiler():
     def workload(device):
         # A counted step fails the check below; an uncounted one cannot be quicker than its sleep.
@@ -85,6 +86,7 @@ def test_the_clock_is_read_only_after_the_device_has_finished(monkeypatch):
     assert events == ["wait", "clock", "step", "wait", "clock"]
 
 
+@pytest.mark.slow
 def test_a_workers_rss_is_its_own():
     def idle(device):
         return lambda: None
@@ -187,6 +189,7 @@ def test_a_server_that_has_touched_cuda_spawns_instead(null, tmp_path, monkeypat
         (lambda device, lock=threading.Lock(): None, {}, "rather than capturing"),  # noqa: B008
     ],
 )
+@pytest.mark.slow
 def test_bad_arguments_raise_before_anything_runs(workload, settings, hint):
     with pytest.raises((TypeError, ValueError), match=hint):
         memkit.measure(workload, backend="cpu", **settings)

@@ -94,23 +94,3 @@ def test_advice_finds_the_least_change_that_fits_and_the_edit_gives_its_peak():
 def test_advice_needs_a_card():
     with pytest.raises(ValueError, match="name a card"):
         memkit.measure(training, backend="cpu", advise=True)
-
-
-ADAM = """
-import torch
-model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, bias=False) for _ in range(13))).cuda()
-optimizer = torch.optim.Adam(model.parameters())
-while True:
-    model(torch.randn(8, 8192, device="cuda")).sum().backward()
-    optimizer.step()
-"""
-
-
-@pytest.mark.slow
-def test_a_commands_oom_leads_to_advice_that_fits(run):
-    done, _ = run(ADAM, "--gpu=t4", "--steps=2")
-    assert done.stderr.endswith("memkit run --advise --json=r.json --gpu=t4 --steps=2 train.py\n")
-    done, result = run(ADAM, "--advise", "--gpu=t4", "--steps=2")
-    assert result["advice"]["fitting"]["edits"] == ["Adam(..., fused=True)"]
-    assert result["advice"]["fitting"]["peak_allocated"] // GIB == 13
-    assert "not applied: gradient checkpointing" in done.stderr

@@ -16,7 +16,7 @@ COLD = ran(rerun_reasons=(RerunReason.COLD_COMPILE,))
 
 
 @pytest.fixture
-def command(null):
+def command(can_play):
     return Job(Script(Command(["train.py"])), select_backend(gpu="t4"), attribute=True)
 
 
@@ -26,9 +26,9 @@ def follow(job, first, *later):
     return with_reruns(job, first, lambda again: jobs.append(again) or next(results)), jobs
 
 
-def test_a_loop_is_run_again_once_for_each_reason(null):
+def test_a_loop_is_run_again_once_for_each_reason(can_play):
     always = ran(rerun_reasons=tuple(RerunReason))
-    _, jobs = follow(Job(Loop(b"", 3, 10), null, skip_unused_work=True), always, always, always)
+    _, jobs = follow(Job(Loop(b"", 3, 10), can_play, skip_unused_work=True), always, always, always)
     assert [job.skip_unused_work for job in jobs] == [True, False]
 
 

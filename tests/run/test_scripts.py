@@ -175,9 +175,9 @@ converge()
 
 @pytest.mark.slow
 def test_a_timeout_names_the_line_that_waits(null, run):
-    done, result = run(WAITING, "--gpu=t4", "--timeout=20")
+    done, result = run(WAITING, "--gpu=t4", "--timeout=12")
     assert (done.returncode, result["status"], result["peak_allocated"]) == (124, "timeout", None)
-    assert result["message"].startswith("no result after 20 s; the likely cause is a loop")
+    assert result["message"].startswith("no result after 12 s; the likely cause is a loop")
     assert "train.py:4" in result["message"].splitlines()[0] and "in converge" in result["message"]
 
 

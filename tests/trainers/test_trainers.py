@@ -17,13 +17,17 @@ MIB = 2**20
 
 
 class Job(NamedTuple):
-    """`parameters` is what one rank holds of them, in whole MiB, where a formula gives that."""
+    """Both are MiB of one rank: its peak, and the parameters that are alive then.
+
+    They were measured with the releases of docs/trainers.md, and are no card's figures.
+    """
 
     needs: str
     words: str
+    peak: float
+    parameters: int
     ranks: int = 1
     parallelism: str | None = None
-    parameters: int | None = None
     evaluates: bool = False
 
 
@@ -38,37 +42,44 @@ TRL = "trl sft --model_name_or_path model --dataset_name data --max_steps 3 --nu
 ZERO_2, ZERO_3 = "DeepSpeed ZeRO-2", "DeepSpeed ZeRO-3"
 # The small Llama has 9 Mi parameters, which TRL loads in fp32 and Trainer in bf16.
 JOBS = {
-    "trainer": Job("accelerate", "with_trainer.py", parameters=18, evaluates=True),
-    "trainer-fsdp": Job("accelerate", f"{FSDP} with_trainer.py", 8, "FSDP2", evaluates=True),
+    "trainer": Job("accelerate", "with_trainer.py", 111.3, 18, evaluates=True),
+    "trainer-fsdp": Job(
+        "accelerate", f"{FSDP} with_trainer.py", 78.8, 8, 8, "FSDP2", evaluates=True
+    ),
     "trainer-deepspeed": Job(
         "deepspeed",
         f"{DEEPSPEED} with_trainer.py --deepspeed deepspeed.json",
+        1065.3,
+        27,
         4,
         ZERO_3,
-        None,
-        True,
+        evaluates=True,
     ),
-    "liger": Job("liger_kernel", "with_trainer.py --use_liger_kernel", 1, None, 18, True),
+    "liger": Job("liger_kernel", "with_trainer.py --use_liger_kernel", 88.5, 18, evaluates=True),
     "accelerate": Job(
-        "accelerate", "accelerate launch --num_processes 2 with_accelerate.py", 2, "DDP", 16
+        "accelerate", "accelerate launch --num_processes 2 with_accelerate.py", 112.2, 16, 2, "DDP"
     ),
-    "lightning": Job("lightning", "with_lightning.py", 4, "DDP", 4, evaluates=True),
-    "trl-sft": Job("trl", "with_trl.py sft", parameters=36),
-    "trl-qlora": Job("trl", "with_trl.py qlora"),
-    "trl-dpo": Job("trl", "with_trl.py dpo"),
-    "trl-grpo": Job("trl", "with_trl.py grpo", parameters=36),
-    "trl-command": Job("trl", TRL, 2, "DDP", 36),
-    "zero-2": Job("deepspeed", f"{DEEPSPEED} with_deepspeed.py 2", 4, ZERO_2),
-    "zero-3": Job("deepspeed", f"{DEEPSPEED} with_deepspeed.py 3", 4, ZERO_3),
-    "zero-2-offload": Job("deepspeed", f"{DEEPSPEED} with_deepspeed.py 2 --offload", 4, ZERO_2),
-    "zero-3-offload": Job("deepspeed", f"{DEEPSPEED} with_deepspeed.py 3 --offload", 4, ZERO_3),
-    "diffusers": Job("diffusers", "with_diffusers.py"),
-    "timm": Job("timm", "with_timm.py", parameters=2 * 84),  # with its average
-    "torchtitan": Job("torchtitan", TITAN, 4, "FSDP2"),
+    "lightning": Job("lightning", "with_lightning.py", 40.3, 4, 4, "DDP", evaluates=True),
+    "trl-sft": Job("trl", "with_trl.py sft", 216.6, 36),
+    "trl-qlora": Job("trl", "with_trl.py qlora", 102.4, 11),
+    "trl-dpo": Job("trl", "with_trl.py dpo", 266.9, 72),
+    "trl-grpo": Job("trl", "with_trl.py grpo", 160.3, 36),
+    "trl-command": Job("trl", TRL, 297.1, 36, 2, "DDP"),
+    "zero-2": Job("deepspeed", f"{DEEPSPEED} with_deepspeed.py 2", 240.3, 96, 4, ZERO_2),
+    "zero-3": Job("deepspeed", f"{DEEPSPEED} with_deepspeed.py 3", 276.5, 80, 4, ZERO_3),
+    "zero-2-offload": Job(
+        "deepspeed", f"{DEEPSPEED} with_deepspeed.py 2 --offload", 140.3, 64, 4, ZERO_2
+    ),
+    "zero-3-offload": Job(
+        "deepspeed", f"{DEEPSPEED} with_deepspeed.py 3 --offload", 148.5, 64, 4, ZERO_3
+    ),
+    "diffusers": Job("diffusers", "with_diffusers.py", 358.8, 55),
+    "timm": Job("timm", "with_timm.py", 682.8, 168),
+    "torchtitan": Job("torchtitan", TITAN, 135.3, 5, 4, "FSDP2"),
     "sentence-transformers": Job(
-        "sentence_transformers", "with_sentence_transformers.py", evaluates=True
+        "sentence_transformers", "with_sentence_transformers.py", 76.3, 14, evaluates=True
     ),
-    "fastai": Job("fastai", "with_fastai.py", evaluates=True),
+    "fastai": Job("fastai", "with_fastai.py", 233.6, 42, evaluates=True),
 }
 
 
@@ -99,6 +110,7 @@ def test_it_makes_its_steps_with_its_own_settings_and_leaves_no_weights(
     assert observed["parallelism"] == ([job.parallelism] if job.parallelism else [])
     assert observed["evaluation"] == job.evaluates
     assert observed["generation"] == ("grpo" in job.words)
-    assert job.parameters in (None, result["breakdown"]["parameters"] // MIB)
+    assert result["breakdown"]["parameters"] // MIB == job.parameters
+    assert result["peak_allocated"] / MIB == pytest.approx(job.peak, rel=0.02)  # other releases
     endings = {file.suffix for file in tmp_path.rglob("*")}
     assert endings.isdisjoint({".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".distcp"})

@@ -1,7 +1,5 @@
 """Builds the null device for the installed torch, once, into the user's cache."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import platform

@@ -1,7 +1,5 @@
 """Tells the C library which card it plays."""
 
-from __future__ import annotations
-
 import os
 
 import torch

@@ -1,7 +1,5 @@
 """Collects each thing that the null device could not know, by source line."""
 
-from __future__ import annotations
-
 import itertools
 import linecache
 import re
@@ -68,7 +66,7 @@ class CaveatLog:
         self.workspace_calls = 0
         self.workspace_allowance: int | None = None
         self.timed_engines = TimedEngines()
-        self.made_up_on_host = False  # so any CPU tensor may hold meaningless values
+        self.made_up_on_host = False  # so any CPU tensor may hold made-up values
         self.made_up_reads = 0
         self.has_unread_weights = False  # so zeros that are moved to the device may be such
         self.on_made_up_value: Callable[[], None] = lambda: None

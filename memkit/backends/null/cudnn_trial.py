@@ -1,7 +1,5 @@
 """Tries cuDNN without a device in a child process, since some releases crash on some cards."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import signal

@@ -1,7 +1,5 @@
 """The null backend, inside a worker."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
@@ -16,7 +14,7 @@ from memkit.backends.null.repetition import MemoryStates
 from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.timings import take_the_likely_outcomes, timing_caveats
 from memkit.backends.null.values.install import ValueLayer
-from memkit.backends.null.values.wrapper import Effort
+from memkit.backends.null.values.operator import Effort
 from memkit.catalog.gpus import GpuProfile
 from memkit.common.errors import UnsupportedError
 from memkit.records.caveats import Caveat, CaveatKind

@@ -4,8 +4,6 @@ Their gradients come from the null device, so its results would mean nothing, an
 it would take minutes and all of this machine's RAM. Its tensors are still allocated, and counted.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any

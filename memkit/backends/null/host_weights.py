@@ -4,8 +4,6 @@ Only one thing here changes a value: a large weight is not given random ones. Th
 what torch would, but knows that a copy, a cast or a multiple of zeros is zeros (csrc/zeros.c).
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any

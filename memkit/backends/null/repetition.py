@@ -1,7 +1,5 @@
 """Tells when a run is in a state that it has been in before."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import torch

@@ -1,7 +1,5 @@
 """Python's handle on the C library. It exists only in a process that has the library preloaded."""
 
-from __future__ import annotations
-
 import ctypes
 import enum
 import os

@@ -4,8 +4,6 @@ Names come from the installed headers, so they match the installed release. A fu
 vouches for fails and is reported by name: success with unwritten outputs would be a wrong figure.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path

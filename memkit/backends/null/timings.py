@@ -1,7 +1,5 @@
 """Choices that torch.compile makes by timing kernels, all of which take the same time here."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

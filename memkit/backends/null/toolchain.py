@@ -1,7 +1,5 @@
 """Finds what the null device is built with: a C compiler, and the CUDA headers that torch uses."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -1,7 +1,5 @@
 """Notices attention that falls back on the math kernel, and asks torch why."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Callable

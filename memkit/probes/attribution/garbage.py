@@ -1,7 +1,5 @@
 """Notes each run of Python's garbage collector that frees much memory on the device."""
 
-from __future__ import annotations
-
 import gc
 import linecache
 import sys

@@ -1,7 +1,5 @@
 """Gives a kind to each block that no module or optimizer has claimed, by when it came and went."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Labels each allocation with the module, and in backward the forward line, that it is for."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 import threading

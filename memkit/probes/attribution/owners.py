@@ -1,7 +1,5 @@
 """Finds a process's modules and optimizers, and the addresses of the tensors that they hold."""
 
-from __future__ import annotations
-
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Learns the shapes of large tensors. The allocator's history has only their sizes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple

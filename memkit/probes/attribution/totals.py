@@ -1,7 +1,5 @@
 """Sums replayed blocks into the records that a Measurement holds."""
 
-from __future__ import annotations
-
 import linecache
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence

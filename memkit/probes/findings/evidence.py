@@ -1,7 +1,5 @@
 """What the rules look at."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Why the allocator has reserved more than was ever allocated."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Memory that grows from step to step, or in any loop within a step."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The list of rules, and those that need only the blocks at the peak."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

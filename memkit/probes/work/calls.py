@@ -3,8 +3,6 @@
 Each operand counts once, as with a perfect cache.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import math

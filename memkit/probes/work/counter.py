@@ -1,7 +1,5 @@
 """Logs the operators of one step, and makes a trace of them."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack

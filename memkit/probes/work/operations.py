@@ -4,8 +4,6 @@ Most operators only call others: `linear` calls `addmm`, and autocast calls `add
 arguments. Each piece of work must be counted once, at the call that really does it.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Mapping

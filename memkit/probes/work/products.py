@@ -3,8 +3,6 @@
 A multiplication and its addition are two. Other operators count none: memory bounds them.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import re

@@ -1,7 +1,5 @@
 """Adds Triton's kernels to the log. Of each, only the tensors that it is given are known."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack

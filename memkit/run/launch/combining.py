@@ -1,7 +1,5 @@
 """Makes one Result out of what a job's processes have left, even if that is nothing."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Turns a Command into the words that start it."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

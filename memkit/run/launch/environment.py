@@ -1,7 +1,5 @@
 """The environment that a measured process gets. It is built nowhere else."""
 
-from __future__ import annotations
-
 import os
 import sys
 import sysconfig

@@ -1,7 +1,5 @@
 """Tells when this machine, or the container that it runs in, is about to run out of RAM."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from pathlib import Path

@@ -12,7 +12,7 @@ extern "C" {
 namespace {
 
 int64_t most_integers, most_floats; /* as in values/store.py */
-enum Effort { NONE, KNOWN_ONLY, FULL } effort = FULL; /* as in values/wrapper.py */
+enum Effort { NONE, KNOWN_ONLY, FULL } effort = FULL; /* as in values/operator.py */
 
 bool is_small(const at::TensorBase &tensor) {
     auto type = tensor.scalar_type();

@@ -1,23 +1,19 @@
 """Decides which calls of an operator get a recipe, and makes it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from memkit.backends.null.values import made_up
+from memkit.backends.null.values.operator import Args, Kwargs, Operator
 from memkit.backends.null.values.recipes import DEEPEST, MOST_WORK, Deferred, Step, is_plain
 from memkit.backends.null.values.signature import flatten, tensors_at
 from memkit.backends.null.values.store import EXACT, MADE_UP, UNKNOWN, is_float, is_small
 from memkit.common.sizes import MOST_FLOATS, MOST_INTEGERS
-
-if TYPE_CHECKING:
-    from memkit.backends.null.values.wrapper import Args, Kwargs, Wrapper
 
 Sources = dict[int, "Deferred | Tensor"]  # for each input, by its id
 
@@ -34,7 +30,7 @@ class _Slot(NamedTuple):
 
 
 def find_sources(
-    wrapper: Wrapper, inputs: list[Tensor], or_weights: bool = False
+    wrapper: Operator, inputs: list[Tensor], or_weights: bool = False
 ) -> Sources | None:
     """None unless an input has a recipe, all others are known, and the call is worth following."""
     recipes, name = wrapper.context.recipes, wrapper.signature.name
@@ -54,7 +50,7 @@ def find_sources(
     return {**found, **{id(tensor): wrapper.store.read(tensor) for tensor in others}}
 
 
-def is_worth_a_recipe(wrapper: Wrapper, outputs: list[Tensor]) -> bool:
+def is_worth_a_recipe(wrapper: Operator, outputs: list[Tensor]) -> bool:
     """For a call whose inputs are known, and whose outputs are random or too large to keep."""
     signature = wrapper.signature
     if signature.name == "zero_" and is_float(outputs[0]):  # gradients, and optimizers' state
@@ -64,13 +60,13 @@ def is_worth_a_recipe(wrapper: Wrapper, outputs: list[Tensor]) -> bool:
     return is_made_from_nothing or is_light or not any(map(is_float, outputs))
 
 
-def give_made_up_values(wrapper: Wrapper, tensor: Tensor) -> bool:
+def give_made_up_values(wrapper: Operator, tensor: Tensor) -> bool:
     """For a router's scores, if they are too many to make one now."""
     step = Step(partial(_make_up, tensor.to("meta")), (), MADE_UP, tensor.numel(), 0)
     return wrapper.context.recipes.keep(tensor, step, 0, None)
 
 
-def keep_value(wrapper: Wrapper, tensor: Tensor, value: Tensor, certainty: int) -> None:
+def keep_value(wrapper: Operator, tensor: Tensor, value: Tensor, certainty: int) -> None:
     """For one that has been computed already, and is too large for the device's own memory."""
     wrapper.context.recipes.keep(tensor, Step(list, [value], certainty, 0, 0), 0, None)
 
@@ -83,7 +79,7 @@ class Call:
     """Make it before the real kernel runs, and call `defer` after."""
 
     def __init__(
-        self, wrapper: Wrapper, args: Args, kwargs: Kwargs, sources: Sources, certainty: int
+        self, wrapper: Operator, args: Args, kwargs: Kwargs, sources: Sources, certainty: int
     ) -> None:
         self._wrapper, self._args, self._kwargs = wrapper, args, kwargs
         self._sources, self._certainty = sources, certainty
@@ -159,7 +155,9 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
-def _run(wrapper: Wrapper, args: Any, kwargs: Any, seed: int, values: list[Tensor]) -> list[Tensor]:
+def _run(
+    wrapper: Operator, args: Any, kwargs: Any, seed: int, values: list[Tensor]
+) -> list[Tensor]:
     if wrapper.signature.writes:
         values = [value.clone() for value in values]
 

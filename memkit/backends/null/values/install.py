@@ -4,8 +4,6 @@ It replaces kernels at the CUDA dispatch key. A TorchDispatchMode would be simpl
 autograd stops accumulating gradients in place, and peaks rise.
 """
 
-from __future__ import annotations
-
 import ctypes
 import re
 import warnings
@@ -15,11 +13,12 @@ import torch
 
 from memkit.backends.null.caveats import CaveatLog
 from memkit.backends.null.runtime import Runtime
+from memkit.backends.null.values.operator import Context, Effort
 from memkit.backends.null.values.recipes import Recipes
 from memkit.backends.null.values.shortcut import load_shortcut
 from memkit.backends.null.values.special_wrappers import SPECIAL_WRAPPERS, Coalesce
 from memkit.backends.null.values.store import ValueStore
-from memkit.backends.null.values.wrapper import Context, Effort, Wrapper
+from memkit.backends.null.values.wrapper import Wrapper
 from memkit.common.sizes import MOST_FLOATS, MOST_INTEGERS
 from memkit.compat import dispatcher, operators
 from memkit.compat.compiler import hide_from_compiler

@@ -1,10 +1,8 @@
 """What unknown data is taken to be: the values of a healthy training run.
 
-Every read of a guess becomes a caveat, so these rules decide which branch is measured, never
+Every read of one becomes a caveat, so these rules decide which branch is measured, never
 whether the user is told.
 """
-
-from __future__ import annotations
 
 import sys
 import traceback
@@ -16,9 +14,9 @@ from torch import Tensor, nn
 
 from memkit.backends.null.values.store import is_float
 
-# These pick positions. Run on stand-ins they spread evenly, as a balanced router does.
+# These pick positions. On made-up values they spread evenly, as a balanced router does.
 SELECTING = frozenset({"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"})
-# These make masks. They run on stand-ins only when their inputs are small.
+# These make masks. They run on made-up values only when their inputs are small.
 COMPARING = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isposinf", "isneginf"})
 # These have one likely answer, whatever the size of their inputs.
 REDUCING = frozenset({"all", "any", "dot", "vdot"})

@@ -1,7 +1,5 @@
 """Loads csrc/shortcut.cpp. Without it the figures are the same, but come slower."""
 
-from __future__ import annotations
-
 import ctypes
 
 from memkit.backends.extensions import Extension

@@ -1,7 +1,5 @@
 """Which arguments an aten operator reads and writes, worked out once from its schema."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Wrappers for the operators that need an answer even when their inputs are unknown."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,10 +8,11 @@ import torch
 from torch import Tensor
 
 from memkit.backends.null.values import deferring, made_up
+from memkit.backends.null.values.operator import Args, Effort, Kwargs
 from memkit.backends.null.values.recipes import MOST_DEFERRED, is_plain
 from memkit.backends.null.values.signature import flatten, tensors_at
 from memkit.backends.null.values.store import CODES, EXACT, MADE_UP, UNKNOWN, is_float, is_small
-from memkit.backends.null.values.wrapper import Args, Effort, Kwargs, Wrapper, pair_up
+from memkit.backends.null.values.wrapper import Wrapper, pair_up
 from memkit.common.sizes import MOST_FLOATS, MOST_INTEGERS
 from memkit.compat import dispatcher, operators
 from memkit.compat.tensors import coo_parts
@@ -49,13 +48,13 @@ class AnsweringWrapper(Wrapper):
 
 
 class Decision(AnsweringWrapper):
-    """Selections and comparisons: on unknown inputs they run on stand-ins."""
+    """Selections and comparisons: on unknown inputs they run on made-up values."""
 
     needs_every_call = False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        # Stand-ins take time, so large ones are only for what picks positions, as routers do.
+        # That takes time, so large ones are made up only for what picks positions, as routers do.
         only_a_value = self.signature.name in ("max", "min") and self.signature.results == 1
         picks = self.signature.name in made_up.SELECTING and not only_a_value
         self._largest_made_now = MOST_INTEGERS if picks else MOST_FLOATS
@@ -120,7 +119,7 @@ class Read(AnsweringWrapper):
             values = {key: value for key, (value, _) in fetched.items() if value is not None}
             return self.on_cpu(args, kwargs, values)
         if self.signature.name == "equal" and max(t.numel() for t in args) > MOST_INTEGERS:
-            return args[0].is_set_to(args[1])  # too large for stand-ins, so equal only to itself
+            return args[0].is_set_to(args[1])  # too large to make up, so equal only to itself
         if not outermost:  # another operator has preset this read
             return from_kernel
         return self.on_cpu(args, kwargs, self.host_copies(list(args)))

@@ -1,7 +1,5 @@
 """Reads and writes the values of device tensors, which on the null device are host memory."""
 
-from __future__ import annotations
-
 import ctypes
 
 import torch
@@ -12,7 +10,7 @@ from memkit.common.sizes import MOST_FLOATS, MOST_INTEGERS
 from memkit.compat.tensors import address_of, negated_view
 from memkit.probes.storages import span
 
-# Whether a tensor's bytes are what a GPU's would be. MADE_UP ones derive from stand-ins.
+# Whether a tensor's bytes are what a GPU's would be. MADE_UP ones derive from unknown data.
 # Keep in step with `enum certainty` in csrc/null.h.
 UNKNOWN, MADE_UP, EXACT = 0, 1, 2
 

@@ -1,70 +1,31 @@
 """Runs an operator's CUDA kernel for its allocations, and its CPU kernel for its values."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memkit.backends.null.caveats import CaveatLog
-from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.values import deferring, made_up
-from memkit.backends.null.values.recipes import Recipes, is_plain
-from memkit.backends.null.values.signature import Signature, flatten, tensors_at
-from memkit.backends.null.values.store import EXACT, UNKNOWN, ValueStore
+from memkit.backends.null.values.operator import Args, Effort, HostCopies, Kwargs, Operator
+from memkit.backends.null.values.recipes import is_plain
+from memkit.backends.null.values.signature import flatten, tensors_at
+from memkit.backends.null.values.store import UNKNOWN
 from memkit.common.sizes import MIB, MOST_INTEGERS
 from memkit.compat import dispatcher
 
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
-HostCopies = dict[int, Tensor]
-
-_CPU = torch.device("cpu")
 # These are drawn at once. Other random data is mostly weights and activations, and gets a recipe.
 _IDS_AND_MASKS = (torch.int64, torch.int32, torch.bool)
 _MOST_COPIED = 96 * MIB  # a foreach operator can take all the small tensors of a model at once
 
 
-class Effort(Enum):
-    """How much is worked out. Whatever is not becomes unknown, so a read of it is noticed.
-
-    Keep in step with `Effort` in csrc/shortcut.cpp.
-    """
-
-    NONE = 0
-    KNOWN_ONLY = 1  # only what follows from known inputs
-    FULL = 2
-
-
-@dataclass
-class Context:
-    """What all wrappers share."""
-
-    runtime: Runtime
-    store: ValueStore
-    caveats: CaveatLog
-    recipes: Recipes
-    effort: Effort = Effort.FULL
-
-
-class Wrapper:
+class Wrapper(Operator):
     """Computes small outputs of known inputs. All other outputs become unknown."""
 
-    # An unknown input gets a stand-in if it has no more elements than this.
+    # An unknown input gets made-up values if it has no more elements than this.
     largest_made_up = -1
     may_defer = True
     needs_every_call = False  # if so, the C++ shortcut does not take calls past it
-
-    def __init__(self, op: dispatcher.Operator, kernel: Callable[..., Any], context: Context):
-        self.op, self.kernel, self.context = op, kernel, context
-        self.signature = Signature(op)
-        self.store = context.store
-        self.enter_operator = context.runtime.enter_operator
 
     def dispatch(self, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         """Called for every operator of a run, so the way to `launch` is kept short."""
@@ -165,8 +126,8 @@ class Wrapper:
         elif any(map(self.is_wanted, outputs)) and all(t.numel() <= MOST_INTEGERS for t in outputs):
             values: HostCopies = {}
             for tensor in written:
-                copies.setdefault(id(tensor), torch.empty_like(tensor, device=_CPU))
-            # There may be no CPU kernel for this operator or dtype, or a guess may be out of range.
+                copies.setdefault(id(tensor), torch.empty_like(tensor, device="cpu"))
+            # There may be no CPU kernel for it, or a made-up value may be out of range.
             with suppress(Exception):
                 values = pair_up(result, self.on_cpu(args, kwargs, copies, call.seed))
                 values |= {id(tensor): copies[id(tensor)] for tensor in written}
@@ -190,13 +151,6 @@ class Wrapper:
             return False
         return self.store.can_hold(output)
 
-    def lowest_certainty(self, tensors: list[Tensor]) -> int:
-        lowest = EXACT
-        for tensor in tensors:
-            if (lowest := min(lowest, self.store.certainty(tensor))) == UNKNOWN:
-                break
-        return lowest
-
     def host_copies(self, inputs: list[Tensor]) -> HostCopies:
         """Taken before the real kernel runs, since that may forget the inputs it writes to."""
         copies: HostCopies = {}
@@ -208,26 +162,6 @@ class Wrapper:
             else:
                 copies[id(tensor)] = self.store.read(tensor)
         return copies
-
-    def on_cpu(self, args: Args, kwargs: Kwargs, copies: HostCopies, seed: int = 0) -> Any:
-        # Its own, so that the workload's draws on the CPU stay as they are.
-        generator = torch.Generator().manual_seed(seed) if self.signature.takes_generator else None
-
-        def move(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return copies[id(value)]
-            if isinstance(value, list | tuple):
-                return [move(member) for member in value]
-            if isinstance(value, torch.Generator):
-                return generator
-            return _CPU if isinstance(value, torch.device) else value
-
-        args, kwargs = move(args), {name: move(value) for name, value in kwargs.items()}
-        if self.signature.takes_generator:
-            kwargs["generator"] = generator
-        if not dispatcher.takes_numbers_for_tensors(self.signature.name):
-            args = self.signature.with_tensors_for_numbers(args)
-        return self.op(*args, **kwargs)
 
 
 def is_plain_or_lazy(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""How a script's steps are found, and what is said of them."""
+"""What is said of a script's steps, from end to end. test_steps.py has the logic."""
 
 import pytest
 
@@ -35,6 +35,7 @@ def test_a_step_is_the_frameworks_and_the_report_says_what_it_saw(run):
     assert done.stdout.split() == ["1", "2", "3"]
     assert result["observed"] == {
         "inputs": ["float32[3, 8]", "float32[2, 8]", "float32[1, 8]"],
+        "largest_input": [{"dtype": "float32", "sizes": [3, 8]}],
         "shapes_varied": True,
         "autocast": "bfloat16",
         "parallelism": [],
@@ -44,6 +45,10 @@ def test_a_step_is_the_frameworks_and_the_report_says_what_it_saw(run):
         "generation": False,
     }
     assert kinds(result) == {"varied-shapes", "no-evaluation"}
+    assert (result["verdict"], result["coverage"]) == (
+        "fits-so-far",
+        {"steps": 3, "ended_by": "steps"},
+    )
 
 
 BY_HAND = """

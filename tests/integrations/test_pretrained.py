@@ -122,9 +122,9 @@ transformers.AutoModelForCausalLM.from_pretrained("model", device_map="auto")
 """
 
 
-def test_a_spill_to_the_cpu_is_reported(run):
+def test_a_spill_to_the_cpu_does_not_fit(run):
     pytest.importorskip("accelerate")
     done, result = run(SPILLING, "--gpu=t4", USE_HUB_KERNELS="0")
-    assert result["caveats"][0]["kind"] == "spilled"
+    assert (done.returncode, result["verdict"]) == (1, "does-not-fit")
     assert "does not fit on t4 (14.58 GiB): the loader spilled" in " ".join(done.stderr.split())
     assert 25 * GIB - result["peak_allocated"] < result["peak_host_tensors"]
