@@ -29,7 +29,7 @@ def test_the_examples_run_and_print_what_the_page_shows(null, python, page, tmp_
     for language, text in blocks(page):
         earlier, printed = printed, None
         if file := re.match(r"(?:#|//) (\w+\.\w+)\n", text):
-            (tmp_path / file[1]).write_text(text[file.end() :])
+            (tmp_path / file[1]).write_text(text if language == "python" else text[file.end() :])
         elif language == "python":
             exec(compile(text, page.name, "exec"), names)
         elif language == "bash":

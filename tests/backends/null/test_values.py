@@ -313,3 +313,11 @@ def test_a_strided_nested_tensor_trains(on_null):
         return layer.weight.grad.shape
 
     assert on_null(run) == (8, 8)
+
+
+def test_the_host_copies_of_values_are_not_counted_as_the_workloads(null):
+    def workload(device):
+        kept = [torch.empty(256, device=device).zero_() for _ in range(100)]  # it calls fill_
+        return lambda: kept
+
+    assert memkit.measure(workload, backend="null").peak_host_tensors < 256 * 4

@@ -7,7 +7,7 @@ static __thread int operator_depth;
 size_t memkit_null_event_queries;
 
 void memkit_null_enter_operator(int change) { operator_depth += change; }
-bool null_is_in_operator(void) { return operator_depth; }
+int null_running_operators(void) { return operator_depth; }
 
 int null_new_handle(void *out) {
     static uintptr_t last = 0x10000;

@@ -20,10 +20,20 @@ static struct block *lists[LISTS + 1];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static size_t held;
 size_t memkit_null_peak_host;
-/* What the value layer computes on the CPU, a real run would not. */
-static __thread int own_work_depth;
+/* What the value layer computes on the CPU, a real run would not. It calls operators, whose CPU
+ * tensors are real, and those call it again; so each call remembers how many were running. */
+#define DEEPEST 64
+static __thread unsigned own_work_depth;
+static __thread int operators_around[DEEPEST];
 
-void memkit_null_enter_own_work(int change) { own_work_depth += change; }
+void memkit_null_enter_own_work(int change) {
+    own_work_depth += change;
+    if (change > 0) operators_around[own_work_depth % DEEPEST] = null_running_operators();
+}
+
+static bool is_own_work(void) {
+    return own_work_depth && operators_around[own_work_depth % DEEPEST] == null_running_operators();
+}
 
 void memkit_null_restart_host_peak(void) { memkit_null_peak_host = held; }
 
@@ -58,7 +68,7 @@ void *allocate_for_torch(size_t size) {
     if (!block) return start;
     struct block **list = size < LARGE_BUFFER ? list_of(start) : &lists[LISTS];
     take_lock();
-    *block = (struct block){start, size, !own_work_depth || null_is_in_operator(), *list};
+    *block = (struct block){start, size, !is_own_work(), *list};
     *list = block;
     if (block->is_counted) count(size);
     drop_lock();
