@@ -29,6 +29,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Else pytest-benchmark, in the runs that tests start, takes itself for an xdist worker.
 os.environ.pop("PYTEST_XDIST_WORKER", None)
 
+# As if this environment were activated, since a command gets the `python` of the search path.
+os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 

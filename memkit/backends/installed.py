@@ -5,12 +5,14 @@ import importlib.metadata
 import importlib.util
 import os
 import runpy
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from memkit.common.errors import BackendUnavailableError
 
+_OPTIONAL = ("bitsandbytes", "peft", "prodigyopt", "torchao", "transformers", "triton")
 # These change what torch allocates.
 _ALLOCATOR_VARIABLES = (
     "PYTORCH_ALLOC_CONF",
@@ -46,8 +48,18 @@ def installed_torch() -> InstalledTorch:
 @functools.cache
 def library_versions() -> Mapping[str, str | None]:
     """The optional packages that a figure can depend on; None for one that is absent."""
-    names = ("bitsandbytes", "peft", "prodigyopt", "torchao", "transformers", "triton")
-    return {name: installed_version(name) for name in names}
+    return {name: installed_version(name) for name in _OPTIONAL}
+
+
+def imported_versions(holding_memory: Iterable[str]) -> dict[str, str]:
+    """Of those packages and the optional ones, as far as this process has imported them."""
+    found = {}
+    for name in dict.fromkeys([*_OPTIONAL, *holding_memory]):
+        if name in sys.modules and name not in ("torch", "memkit"):
+            version = getattr(sys.modules[name], "__version__", None) or installed_version(name)
+            if isinstance(version, str):
+                found[name] = version
+    return found
 
 
 def allocator_settings() -> dict[str, str]:

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from memkit._version import __version__
+from memkit.common.cache import journals
 from memkit.common.errors import BackendUnavailableError, UnsupportedError, WorkloadError
-from memkit.common.words import AssumedWarning
+from memkit.common.words import AssumedWarning, printable
 from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 COMMANDS = (
@@ -41,12 +42,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if any(journals().glob("*.journal")):
+        from memkit.sandbox.holding_back import clear_killed_runs
+
+        for sentence in clear_killed_runs():
+            print(f"memkit: {printable(sentence)}", file=sys.stderr)
     try:
         with _assumptions_as_plain_lines(options.command):
             status: int = options.run(options)
     except (ValueError, BackendUnavailableError, UnsupportedError) as error:
-        print(f"memkit {options.command}: {error}", file=sys.stderr)
+        lines = f"memkit {options.command}: {error}".split("\n")
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
         return WORKLOAD_FAILED if isinstance(error, WorkloadError) else BAD_INPUT
+    except MemoryError:
+        print(
+            f"memkit {options.command}: its files do not fit in memory; are they the right ones?",
+            file=sys.stderr,
+        )
+        return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # as under `| head`

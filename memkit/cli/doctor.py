@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     working = [can for name, can in CAPABILITIES.items() if _try(name)]
     if any(can.plays_cards for can in working):
         _say("C++ shortcut", _describe(SHORTCUT))
-        _say("your files", describe_protection(select_backend(gpu=DEFAULT_GPU)))
+        _say("sandbox", describe_protection(select_backend(gpu=DEFAULT_GPU)))
     _say("work counter", _describe(OPERATOR_LOG))
     _say("auto", f"selects {select_backend().name}")
     return 0 if any(can.measures_vram for can in working) else 1

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal
 
 from memkit.cli.options import add_backend_options
 from memkit.common.errors import check_count
+from memkit.common.words import printable
 from memkit.common.writing import check_writable, write_atomically
 from memkit.records.command import Command
 from memkit.records.measurement import Measurement, Verdict
@@ -36,7 +37,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="DIR",
-        help="on null, changes beneath DIR are real, made-up weights too; may be repeated",
+        help="changes beneath DIR are real, made-up weights too; may be repeated",
+    )
+    add(
+        "--allow-network",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="requests to HOST are real, whatever they change; may be repeated",
     )
     add("--real-weights", action="store_true", help="download and read weights on null too")
     add("--advise", action="store_true", help="try changes, and report what each saves")
@@ -58,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     from memkit.backends.selection import select_backend
     from memkit.run.results import to_measurement
     from memkit.run.runs import Run, Schedule
-    from memkit.worker.protocol import Script
+    from memkit.worker.protocol import Job, Script
 
     command, own_rank = _command(options), os.environ.get("RANK")
     if options.steps is not None:
@@ -77,9 +85,13 @@ def run(options: argparse.Namespace) -> int:
     )
     if backend.is_fallback:
         _say(f"memkit measures the CPU, not a GPU: {backend.reason}")
-    running = Run(
-        Script(command, options.steps), schedule, say=lambda text: _say(f"memkit: {text}")
-    )
+    script = Script(command, options.steps, is_repeated=options.advise)
+    running = Run(script, schedule, say=lambda text: _say(f"memkit: {text}"))
+    if not Job(script, backend).is_sandboxed:
+        _say(
+            f"memkit: on {backend.name} and without --steps, this is your real job: its writes "
+            "and uploads are real"
+        )
     with _signals_going_to(running):
         if running.start(backend).is_waiting:
             _say("memkit: waiting for this machine's GPUs, which another run of memkit has")
@@ -90,7 +102,7 @@ def run(options: argparse.Namespace) -> int:
             _report(worst, outcome.rank, ranks, options.verbose)
             if does_not_fit and not options.advise:
                 again = shlex.join(["memkit", "run", "--advise", *options.arguments[1:]])
-                _say(f"\nTo find changes with which it fits:\n  {again}")
+                _say(f"\nTo find changes with which it fits:\n  {printable(again)}")
         finally:
             if output is not None:
                 write_atomically(output, json.dumps(worst.to_dict(), indent=1).encode() + b"\n")
@@ -109,6 +121,7 @@ def _command(options: argparse.Namespace) -> Command:
         world_size=options.world_size,
         ranks=None if options.ranks is None else _parse_ranks(options.ranks),
         allow_writes=options.allow_writes,
+        allow_network=options.allow_network,
         real_weights=options.real_weights,
     )
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 from pathlib import Path
 
 
@@ -9,6 +10,11 @@ def cache_root() -> Path:
     if chosen := os.environ.get("MEMKIT_CACHE_DIR"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "memkit"
+
+
+def journals() -> Path:
+    """Those of this machine's sandboxes. Several machines may share a home folder."""
+    return cache_root() / "running" / platform.node()
 
 
 def write_checksum(library: Path) -> None:

@@ -1,5 +1,6 @@
 """The errors that memkit defines, and the checks of arguments that several packages share."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -46,3 +47,10 @@ def check_fraction(name: str, value: object) -> None:
 def check_timeout(seconds: object) -> None:
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds <= 10**7):
         raise ValueError(f"timeout must be positive seconds, or None for no limit, not {seconds!r}")
+
+
+def own_failure(error: BaseException) -> str:
+    """A message for what is memkit's fault, and not the workload's. Its first line stands alone."""
+    summary = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+    trace = "".join(traceback.format_exception(error))
+    return f"memkit itself failed, and not your code ({summary}); please report this\n{trace}"

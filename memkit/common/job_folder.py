@@ -13,6 +13,7 @@ from typing import Any
 JOB_VARIABLE = "MEMKIT_JOB"  # the folder, for a process that memkit did not start itself
 # With a variable's name: what has to stay on that search path. csrc/joining.c reads it too.
 KEPT_PREFIX = "MEMKIT_KEEP_ON_"
+PATH_VARIABLE = "MEMKIT_PATH"  # the caller's Python, and then the folders that it had added
 _KEPT_OUTPUT = 64 * 1024
 
 
@@ -22,7 +23,8 @@ class JobFolder:
         self.job = self.path / "job"
         self.output = self.path / "output"
         self.order = self.path / "order"  # for the supervisor
-        self.unstarted = self.path / "unstarted"  # why that could not start the command
+        self.supervised = self.path / "supervised"  # there once that has started the command
+        self.journal = self.path / "journal"  # of a function's sandbox
         self.objects = self.path / "objects"  # that ranks send each other
         self.stand_ins = self.path / "weights"
 
@@ -48,6 +50,20 @@ class JobFolder:
 
     def ranks_by_process(self) -> dict[int, int]:
         return {int(pid): int(rank) for pid, rank in self._notes("rank")}
+
+    def note_service(self, port: int) -> None:
+        """What listens there keeps data for others, even if the job has started it itself."""
+        (self.path / f"service-{port}").touch()
+
+    def service_ports(self) -> set[int]:
+        return {int(port) for (port,) in self._notes("service")}
+
+    def refuse(self, reason: str) -> None:
+        """Why the command cannot be measured. It is text, which any Python and csrc/ can write."""
+        (self.path / f"refusal-{os.getpid()}").write_bytes(os.fsencode(reason))
+
+    def refusal(self) -> str | None:
+        return next((os.fsdecode(file.read_bytes()) for file in self.path.glob("refusal-*")), None)
 
     def refused_program(self) -> str | None:
         """One that would have reached another host, as csrc/files.c notes it."""

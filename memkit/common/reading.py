@@ -10,6 +10,8 @@ from memkit.common.errors import BadFileError
 from memkit.common.sizes import MIB, format_bytes
 
 LARGEST_FILE = 512 * MIB
+_SURELY_FITS = 4 * MIB
+_BYTES_OF_A_VALUE = 64  # about, as a Python object
 _CONFLICT = re.compile(r"^(<{7}|>{7})( |\r?$)", re.MULTILINE)
 
 
@@ -39,6 +41,9 @@ def read_json(path: Path, *, finite: bool = True, largest: int = LARGEST_FILE) -
         refuse(f"cannot read it: {error.strerror}")
     except UnicodeError:
         refuse("it is not whole UTF-8 or UTF-16 text; is it the right file, and was it cut off?")
+    too_many = "it has more values than fit in memory; is it the right file?"
+    if len(text) > _SURELY_FITS and not _has_room_for(sum(map(text.count, ",[{"))):
+        refuse(too_many)
     try:
         return json.loads(
             text,
@@ -47,10 +52,18 @@ def read_json(path: Path, *, finite: bool = True, largest: int = LARGEST_FILE) -
         )
     except json.JSONDecodeError as error:
         refuse(_explain(text, error))
+    except MemoryError:  # under a limit of its own
+        refuse(too_many)
     except BadFileError:
         raise
     except (RecursionError, ValueError):
         refuse("it is nested too deeply, or has too long a number; is it the right file?")
+
+
+def _has_room_for(values: int) -> bool:
+    import psutil  # only now, since it would slow the quick commands
+
+    return bool(values * _BYTES_OF_A_VALUE < psutil.virtual_memory().available)
 
 
 def _explain(text: str, error: json.JSONDecodeError) -> str:

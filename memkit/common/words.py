@@ -53,3 +53,10 @@ def parse_count(text: str) -> int:
     if count is None or count.denominator != 1 or (found and "." in text and not found["k"]):
         raise ValueError(f"{text!r} is not a whole number, such as 512 or 4k")
     return int(count)
+
+
+def printable(text: str) -> str:
+    """Writes line breaks and terminal codes out, so that a name stays one line of text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -20,7 +20,9 @@ Call = Callable[..., Any]
 
 
 class Patch:
-    """A purpose, and the functions that are replaced for it, as "owner.name".
+    """A purpose, and the functions that are replaced for it, as "module.Class.name".
+
+    A class whose name is not capitalised has a colon before it, as in "numpy:memmap.__new__".
 
     It is required if a figure or the user's safety rests on it. Then a miss stops the run.
     """
@@ -41,7 +43,7 @@ class Patch:
     def apply_on_import(self, around: Call) -> None:
         """For good, and in a library that the program may never import."""
         for target in self.targets:
-            module, package = _module_of(target), target.partition(".")[0]
+            module, package = _module_of(target), Miss(self, target).package
             after_import(
                 module, functools.partial(self._replace, target, around, True, ExitStack())
             )
@@ -93,7 +95,7 @@ class Miss:
 
     @property
     def package(self) -> str:
-        return self.target.partition(".")[0]
+        return _module_of(self.target).partition(".")[0]
 
     @property
     def version(self) -> str | None:
@@ -124,7 +126,8 @@ def _note(miss: Miss) -> None:
 
 
 def _module_of(target: str) -> str:
-    """A class's name is capitalised, and a module's is not."""
+    if ":" in target:
+        return target.partition(":")[0]
     owners = target.split(".")[:-1]
     return ".".join(name for name in owners if not name.lstrip("_")[0].isupper())
 
@@ -132,7 +135,7 @@ def _module_of(target: str) -> str:
 def _find(target: str) -> tuple[Any, str, Any] | None:
     """Its owner, its name there, and itself."""
     module = _module_of(target)
-    *classes, name = target.removeprefix(f"{module}.").split(".")
+    *classes, name = target[len(module) + 1 :].split(".")
     try:
         # A module that is being imported is not yet an attribute of its package.
         found = sys.modules.get(module) or pkgutil.resolve_name(f"{module}:")

@@ -14,7 +14,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+from urllib.parse import urlsplit
 
+from memkit.common.job_folder import JobFolder
 from memkit.compat.patching import Patch
 from memkit.records.advice import Change
 from memkit.records.caveats import Caveat
@@ -32,11 +34,42 @@ class Hint(NamedTuple):
     advice: str
 
 
+class Holds(Enum):
+    DOWNLOADS = auto()  # it keeps what a job has downloaded whole
+    KERNELS = auto()  # compiled ones, which no value goes into
+    ANYTHING = auto()  # so it keeps nothing
+
+
 class Cache(NamedTuple):
-    variable: str | None  # that moves it
+    variable: str  # that moves it
     default: str  # may name other variables, as in "{HF_HOME}/hub"
-    holds_downloads: bool = True  # otherwise what the job has computed
-    is_made_on_use: bool = False  # so it may not exist yet
+    holds: Holds
+    notes: str = ""  # a pattern of the files in which it only says what it has
+
+
+class Request(NamedTuple):
+    method: str
+    target: str
+    origin: str  # as in "https://huggingface.co"
+    body: Callable[[], bytes]
+
+    @property
+    def path(self) -> str:
+        return urlsplit(self.target).path
+
+
+class Reply(NamedTuple):
+    """The sandbox gives it as JSON, in the server's place."""
+
+    content: object = None
+    status: int = 200
+    headers: Mapping[str, str] = {}
+    is_for_a_read: bool = False  # so the server is asked, and this stands for its "not found"
+
+
+PASS_ON = Reply(status=0, is_for_a_read=True)  # it only reads, although its method says otherwise
+Service = Callable[[Request], Reply | None]
+Allows = Callable[[str, int | None], bool]  # whether requests to this host and port are real
 
 
 class Flops(Enum):
@@ -55,6 +88,10 @@ class Library:
     launcher: Launcher | None = None
     hints: tuple[Hint, ...] = ()
     caches: tuple[Cache, ...] = ()
+    # Makes what answers a run's requests to its server, so that the job goes on. It gets a folder.
+    service: Callable[[Path], Service] | None = None
+    # The variables with which it does without its server, given the job's own.
+    offline: Callable[[Mapping[str, str], Allows], Mapping[str, str]] = lambda *_: {}
     flops: Mapping[str, Flops] = field(default_factory=dict)  # by a pattern of operators' names
     # The methods that turn a model's checkpointing on, the newest first, with the flag each sets.
     checkpointing: Mapping[str, str] = field(default_factory=dict)
@@ -107,6 +144,8 @@ class Process:
     """What a library's patches may ask of the measured process. None where it has no such part."""
 
     caveats: list[Caveat] = field(default_factory=list)
+    sandbox: JobFolder | None = None  # its folder, if its requests are guarded
+    guards_files: bool = False
     null_command: NullCommand | None = None
     checkpoints: Checkpoints | None = None  # the guard of a function on the null device
     trial: Trial | None = None  # the changes that advice is trying

@@ -1,65 +1,47 @@
-"""The client of the Hugging Face Hub. A download of weights fetches only their header.
+"""The client of the Hugging Face Hub. Weights come as headers, and uploads go nowhere.
 
 What it writes stays in the job's folder, so the user's cache has nothing but true files.
 """
 
 import inspect
+import json
 import os
 import re
+import sys
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
+from memkit.compat.imports import after_import
 from memkit.compat.patching import Call, Patch
 from memkit.integrations import (
+    PASS_ON,
     Cache,
+    Holds,
     Library,
     Loading,
     Process,
+    Reply,
+    Request,
 )
 from memkit.integrations.stand_ins import FROM_THE_HUB, write_stand_in
-from memkit.records.caveats import Caveat, CaveatKind
 
 _FILES = "huggingface_hub.file_download"
 DOWNLOAD = Patch("fetches only the header of weights", f"{_FILES}.hf_hub_download")
 LOOK_UP = Patch("finds fetched headers", f"{_FILES}.try_to_load_from_cache")
 SNAPSHOT = Patch("finds fetched headers", "huggingface_hub._snapshot_download.snapshot_download")
-UPLOAD = Patch(
-    "keeps made-up weights off the hub",
-    "huggingface_hub.hf_api.HfApi.create_commit",
-    "huggingface_hub.hf_api.HfApi.upload_folder",
-)
 _PICKLED_WEIGHTS = re.compile(r"(.*/)?(diffusion_)?pytorch_model[^/]*\.bin")
 _SECONDS_TO_ANSWER = 60
+_LARGEST_SENT = 2**20  # the client would read a larger file into RAM
+_COMMIT = "0" * 40
 
 
 class NoHeader(BaseException):
     """The weights' shapes cannot be had. Not an Exception, since loaders catch all of those."""
-
-
-def _install(process: Process) -> None:
-    if command := process.null_command:
-        UPLOAD.apply_on_import(partial(_skip_upload, process))
-        if command.stand_ins:
-            _Headers(process, command.stand_ins, command.note_unread_file)
-
-
-def _skip_upload(process: Process, _: object, api: Any, *args: Any, **kwargs: Any) -> Any:
-    """`push_to_hub` would put made-up weights in the place of the user's real ones."""
-    import huggingface_hub
-
-    name = kwargs.get("repo_id") or args[0]
-    message = f"values are made up here, so nothing was uploaded to {name}"
-    process.caveats.append(Caveat(CaveatKind.CHECKPOINT, message))
-    commit = huggingface_hub.CommitInfo(f"{api.endpoint}/{name}/commit/0", "", "", "0")
-    future: Future[Any] = Future()
-    future.set_result(commit)
-    return future if kwargs.get("run_as_future") else commit
 
 
 class _Headers:
@@ -148,17 +130,89 @@ def _by_name(function: Call, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
     return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
 
 
+class _Uploads:
+    """Answers as the hub would if it took them. A repository that was not made is an empty one."""
+
+    def __init__(self, _: Path) -> None:
+        self._made: set[str] = set()
+
+    def __call__(self, request: Request) -> Reply | None:
+        path = unquote(request.path)
+        if request.method in ("GET", "HEAD"):
+            name = next((name for name in self._made if f"/{name}/" in f"{path}/"), None)
+            return _in_an_empty_repository(name, path) if name else None
+        if re.search(r"^/api/.*/paths-info/|/git-upload-pack$", path):
+            return PASS_ON
+        if path == "/api/repos/create":
+            asked = json.loads(request.body())
+            self._made.add(asked["name"])
+            kind = f"{asked['type']}s/" if asked.get("type") not in (None, "model") else ""
+            owner = asked.get("organization") or "memkit"
+            return Reply({"url": f"{request.origin}/{kind}{owner}/{asked['name']}"})
+        if path.endswith(".git/info/lfs/objects/batch"):
+            asked = json.loads(request.body())  # without an action, each counts as uploaded
+            return (
+                PASS_ON
+                if asked["operation"] == "download"
+                else Reply({"objects": asked["objects"]})
+            )
+        if found := re.match(
+            r"/api/(?:model|dataset|space)s/([^/]+/[^/]+)/(preupload|commit|branch|tag)/", path
+        ):
+            if found[2] == "preupload":
+                return Reply({"files": _upload_modes(json.loads(request.body())["files"])})
+            address = f"{request.origin}/{found[1]}/commit/{_COMMIT}"
+            return Reply({"commitUrl": address, "commitOid": _COMMIT})
+        return Reply({}) if path == "/api/validate-yaml" else None
+
+
+def _upload_modes(files: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The client skips those that are to be ignored, but needs one to commit."""
+    smallest = min(files, key=lambda file: file["size"], default=None)
+    return [
+        {
+            "path": file["path"],
+            "uploadMode": "lfs" if file["size"] > _LARGEST_SENT else "regular",
+            "shouldIgnore": file is not smallest,
+        }
+        for file in files
+    ]
+
+
+def _in_an_empty_repository(name: str, path: str) -> Reply:
+    if not path.startswith("/api/"):
+        return Reply({}, 404, {"X-Error-Code": "EntryNotFound"}, is_for_a_read=True)
+    content = [] if "/tree/" in path else {"id": name, "sha": _COMMIT, "siblings": []}
+    return Reply(content, is_for_a_read=True)
+
+
+def _install(process: Process) -> None:
+    if (command := process.null_command) and command.stand_ins:
+        _Headers(process, command.stand_ins, command.note_unread_file)
+    if folder := process.sandbox:
+
+        def note_its_server() -> None:
+            if port := urlsplit(sys.modules["huggingface_hub.constants"].ENDPOINT).port:
+                folder.note_service(port)
+
+        after_import("huggingface_hub.constants", note_its_server)
+
+
 LIBRARY = Library(
     name="huggingface_hub",
-    tested="2.8",
-    patches=(DOWNLOAD, LOOK_UP, SNAPSHOT, UPLOAD),
+    tested="1.33 and 2.8",
+    patches=(DOWNLOAD, LOOK_UP, SNAPSHOT),
     install=_install,
     caches=(
-        Cache("HF_HOME", "{XDG_CACHE_HOME}/huggingface", holds_downloads=False),
-        Cache("HF_HUB_CACHE", "{HF_HOME}/hub", is_made_on_use=True),
-        Cache("HF_MODULES_CACHE", "{HF_HOME}/modules", is_made_on_use=True),
-        Cache("HF_XET_CACHE", "{HF_HOME}/xet"),
-        # What `Dataset.map` stores here may have come from a model.
-        Cache("HF_DATASETS_CACHE", "{HF_HOME}/datasets", holds_downloads=False),
+        Cache("HF_HOME", "{XDG_CACHE_HOME}/huggingface", Holds.ANYTHING),
+        Cache(
+            "HF_HUB_CACHE",
+            "{HF_HOME}/hub",
+            Holds.DOWNLOADS,
+            r"--[^/]+/(refs|\.no_exist)/|/\.locks/",
+        ),
     ),
+    service=_Uploads,
+    # Xet fetches a file in pieces, so the proxy could not tell that the cache has it whole.
+    offline=lambda *_: {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
 )

@@ -5,6 +5,7 @@ from memkit.compat.patching import Patch
 from memkit.integrations import (
     Cache,
     Hint,
+    Holds,
     Launcher,
     Library,
 )
@@ -27,8 +28,9 @@ LIBRARY = Library(
         ),
     ),
     caches=(
-        Cache("TORCH_HOME", "{XDG_CACHE_HOME}/torch", holds_downloads=False),
-        Cache(None, "{TORCH_HOME}/hub", is_made_on_use=True),
+        Cache("TORCH_HOME", "{XDG_CACHE_HOME}/torch", Holds.ANYTHING),
+        Cache("", "{TORCH_HOME}/hub", Holds.DOWNLOADS),
+        Cache("TORCHINDUCTOR_CACHE_DIR", "{TMPDIR}/torchinductor_{USER}", Holds.KERNELS),
     ),
     parallelism={
         "DistributedDataParallel": "DDP",

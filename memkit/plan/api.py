@@ -69,7 +69,7 @@ def fit(
         attribute=False,
         explain_oom=False,
         sets_allowances_aside=True,
-        keep_logs=False,
+        keeps_files=False,
     )
     say = _say if progress else None
     with tempfile.TemporaryDirectory(prefix="memkit-") as folder:

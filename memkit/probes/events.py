@@ -61,8 +61,10 @@ _ENDINGS = (ModuleLeft, BackwardEnded, UpdateEnded)
 class Events:
     """Readers nest: who subscribes first hears first that something starts, and last of its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[Exception], None] = lambda _: None) -> None:
+        """`on_failure` hears of a reader's exception, before the workload gets it."""
         self.readers: dict[type, list[Callable[[Any], object]]] = {}
+        self._on_failure = on_failure
 
     def subscribe(self, readers: Mapping[type, Callable[[Any], object]]) -> ExitStack:
         """One for each kind of event. Closing the result ends that."""
@@ -77,8 +79,12 @@ class Events:
         return undo
 
     def send(self, event: object) -> None:
-        for reader in self.readers.get(type(event), ()):
-            reader(event)
+        try:
+            for reader in self.readers.get(type(event), ()):
+                reader(event)
+        except Exception as error:
+            self._on_failure(error)
+            raise
 
     def _remove(self, kind: type, reader: object) -> None:
         self.readers[kind] = [other for other in self.readers[kind] if other is not reader]

@@ -23,8 +23,8 @@ class TorchEvents(events.Events):
     Compiled code is compiled again when the hooks on modules change, so their readers stay.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, on_failure: Callable[[Exception], None] = lambda _: None) -> None:
+        super().__init__(on_failure)
         self._set: dict[object, ExitStack] = {}
         self._outermost: nn.Module | None = None
         self._in_backward = False  # on any thread, since autograd has one of its own

@@ -101,9 +101,11 @@ class CaveatKind(StrEnum):
     UNREAD_WEIGHTS = "unread-weights", Effect.NONE
     """Large weights were not downloaded or read. Pass `--real-weights` if you need them."""
     CHECKPOINT = "checkpoint", Effect.NONE
-    """Made-up weights were not saved or uploaded. Nothing needs doing."""
+    """Made-up weights were not saved. Nothing needs doing."""
     HELD_BACK = "held-back", Effect.NONE
-    """Changes to your files were held back. `--allow-writes DIR` makes those beneath DIR real."""
+    """What the command wrote was held back. `--allow-writes DIR` makes changes beneath DIR real."""
+    REFUSED_REQUEST = "refused-request", Effect.NONE
+    """A request could have changed something, and was not sent. `--allow-network HOST` sends it."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
 """A command line as a workload."""
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
+from urllib.parse import urlsplit
 
 from memkit.common.errors import check_count
 
+ANY_HOST = "all"
 Word = str | os.PathLike[str]
 
 
@@ -20,6 +23,7 @@ class Command:
     world_size: int | None = None
     ranks: Sequence[int] | Literal["all"] | None = None
     allow_writes: Sequence[Word] = ()
+    allow_network: Sequence[str] = ()
     real_weights: bool = False
 
     def __post_init__(self) -> None:
@@ -31,6 +35,9 @@ class Command:
             check_count("world size", self.world_size)
         folders = self.allow_writes
         folders = [folders] if isinstance(folders, str | os.PathLike) else folders
+        hosts = [self.allow_network] if isinstance(self.allow_network, str) else self.allow_network
+        names = (name.strip() for each in hosts for name in each.split(","))
+        object.__setattr__(self, "allow_network", tuple(name for name in names if parse_host(name)))
         # As tuples of text, so that equal commands are equal and can be hashed.
         object.__setattr__(self, "words", tuple(map(_as_text, self.words)))
         object.__setattr__(self, "allow_writes", tuple(map(_as_text, folders)))
@@ -58,3 +65,18 @@ def _as_text(word: object) -> str:
     if not isinstance(word, str | os.PathLike):
         raise TypeError(f"a Command's words are text, paths or numbers, not {word!r}")
     return os.fspath(word)
+
+
+def parse_host(text: str) -> tuple[str, int | None]:
+    """Reads "host", "host:443", "[::1]:443", a URL, or a socket's path."""
+    if text.startswith(("/", "@")):
+        return text.lower(), None
+    try:
+        parts = urlsplit(text if "://" in text else f"//{text}")
+        if re.fullmatch(r"[\w.:-]+", parts.hostname or ""):
+            return str(parts.hostname), parts.port
+    except ValueError:
+        pass
+    raise ValueError(
+        f"--allow-network takes HOST, HOST:PORT, a socket's path or `{ANY_HOST}`, and not {text!r}"
+    )

@@ -48,6 +48,23 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class RefusedRequest:
+    host: str  # as --allow-network takes it
+    request: str
+    count: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldBack:
+    """What the sandbox kept from the world."""
+
+    folder: str | None = None  # it has what the command wrote, each file under its whole path
+    files: tuple[str, ...] = ()  # the first few that the command made, changed or removed
+    file_count: int = 0
+    requests: tuple[RefusedRequest, ...] = ()
+
+
+@dataclass(frozen=True)
 class TensorShape:
     dtype: str
     sizes: tuple[int, ...]
@@ -154,6 +171,7 @@ class Measurement:
     attribution: Attribution | None = None
     findings: tuple[Finding, ...] = ()
     advice: Advice | None = None
+    held_back: HeldBack | None = None
     metrics: Mapping[str, float | None] = field(default_factory=dict)
     caveats: tuple[Caveat, ...] = ()
 

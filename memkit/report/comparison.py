@@ -6,10 +6,11 @@ from collections.abc import Container, Sequence
 from typing import get_args
 
 from memkit.common.sizes import format_bytes
+from memkit.common.words import printable
 from memkit.gate.comparison import FAILING, Change, Comparison, Judgement, Ruling
 from memkit.records.results_file import FLOPS
 from memkit.records.work import format_flops
-from memkit.report.terminal import listed, printable, render_table, wrap
+from memkit.report.terminal import listed, render_table, wrap
 
 _ORDER = get_args(Ruling)
 _OLD_ENTRIES = (

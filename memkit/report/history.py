@@ -1,5 +1,6 @@
 """A baseline's history as tables."""
 
+from memkit.common.words import printable
 from memkit.gate.baseline import Entry
 from memkit.gate.comparison import Change
 from memkit.gate.history import History, Point, Series
@@ -7,7 +8,7 @@ from memkit.gate.likeness import differences, why_unlike
 from memkit.gate.policy import ALWAYS_GATED
 from memkit.report.comparison import change_text, signed
 from memkit.report.measurement import size_text
-from memkit.report.terminal import ABSENT, printable, render_table, wrap
+from memkit.report.terminal import ABSENT, render_table, wrap
 
 _HEADER = ("commit", "date", "peak", "change", "subject")
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from memkit.common.sizes import MIB, format_bytes
+from memkit.common.words import printable
 from memkit.records.attribution import Alive, Attribution, Finding, LargeTensors, Line, kind_name
 from memkit.records.case import Case, techniques_of
 from memkit.records.measurement import Measurement, Verdict, short_message
@@ -198,12 +199,14 @@ def render_measurement(result: Measurement, title: str = "memkit", verbose: bool
         + render_fields([*figure_rows(result), method])
     ]
     if result.findings:
-        parts.append(wrap("\n".join(f"finding: {finding_text(f)}" for f in result.findings)))
+        parts.append(
+            wrap("\n".join(f"finding: {printable(finding_text(f))}" for f in result.findings))
+        )
     parts += [render_table(*table) for table in attribution_tables(result, verbose)]
     in_first_line = result.objection if result.verdict and result.status == "ok" else None
     shown = [caveat for caveat in result.caveats if caveat is not in_first_line]
     if caveats := [*map(str, shown)] if verbose else grouped_caveats(shown):
-        parts.append(wrap("\n".join(f"caveat: {caveat}" for caveat in caveats)))
+        parts.append(wrap("\n".join(f"caveat: {printable(caveat)}" for caveat in caveats)))
     if result.advice is not None:
         parts += [render_table(*table) for table in advice_tables(result)]
         parts += filter(None, [wrap("\n".join(advice_notes(result.advice)))])

@@ -12,6 +12,7 @@ import jinja2
 from memkit._version import __version__
 from memkit.backends.capabilities import capabilities_of
 from memkit.common.sizes import format_bytes
+from memkit.common.words import printable
 from memkit.gate.comparison import FAILING, Comparison, Judgement
 from memkit.records.attribution import Attribution, kind_name
 from memkit.records.case import Case
@@ -20,7 +21,6 @@ from memkit.report import comparison as comparisons
 from memkit.report import measurement, tradeoffs
 from memkit.report.notes import advice_notes
 from memkit.report.palette import KIND_COLOURS
-from memkit.report.terminal import printable
 from memkit.report.timeline import Span, lay_out
 from memkit.report.tradeoff_picture import tradeoff_pictures
 

@@ -3,8 +3,9 @@
 from dataclasses import asdict
 
 from memkit.common.sizes import format_bytes
+from memkit.common.words import printable
 from memkit.records.prediction import Prediction
-from memkit.report.terminal import printable, render_table, wrap
+from memkit.report.terminal import render_table, wrap
 
 COMPONENT_NAMES = {
     "model_bf16": "bf16 model",

@@ -10,6 +10,8 @@ from contextlib import suppress
 
 from rich.cells import cell_len, chop_cells
 
+from memkit.common.words import printable
+
 ABSENT = "-"
 _NO_LIMIT = 10_000
 _GAP = "  "
@@ -33,11 +35,8 @@ def _is_a_terminal() -> bool:
     return sys.stdout is not None and sys.stdout.isatty()
 
 
-def printable(text: str) -> str:
-    """Writes line breaks and terminal codes out, so that a name stays one line of text."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def listed(names: Sequence[str], most: int) -> str:
@@ -48,6 +47,7 @@ def listed(names: Sequence[str], most: int) -> str:
 
 def wrap(text: str) -> str:
     """Folds long lines of prose at their spaces, where a terminal would fold them within a word."""
+    text = _printable_lines(text)
     if not _is_a_terminal():
         return text
     width, lines = terminal_width(), []
@@ -62,7 +62,7 @@ def render_fields(fields: Sequence[tuple[str, str]], indent: str = "  ") -> str:
     widest, lines = max(len(name) for name, _ in fields), []
     for name, text in fields:
         lead = f"{indent}{name:<{widest}}{_GAP}"
-        first, *rest = text.split("\n")
+        first, *rest = _printable_lines(text).split("\n")
         folded = _fold_at_spaces(first, max(_NARROWEST_TEXT, terminal_width() - len(lead)))
         lines += [lead + folded[0], *(" " * len(lead) + line for line in folded[1:]), *rest]
     return "\n".join(lines)

@@ -8,10 +8,10 @@ from importlib import resources
 import jinja2
 
 from memkit.common.sizes import format_bytes
+from memkit.common.words import printable
 from memkit.records.measurement import Measurement
 from memkit.report import palette, tradeoffs
 from memkit.report.measurement import names_of, usable_memory
-from memkit.report.terminal import printable
 from memkit.report.timeline import unit_for
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 58, 28, 470, 318

@@ -14,7 +14,6 @@ from filelock import BaseFileLock
 
 from memkit.backends.cards import try_to_claim
 from memkit.backends.selection import Backend, usable_cores
-from memkit.records.caveats import Caveat
 from memkit.run.launch.combining import unstarted_result
 from memkit.worker.protocol import Job, Result
 
@@ -32,7 +31,6 @@ class Launcher(Protocol):
     def start(self, job: Job, on_result: Callable[[Result], None]) -> None: ...
     def kill(self) -> None: ...
     def pass_on(self, number: signal.Signals) -> None: ...
-    def close(self) -> list[Caveat]: ...
 
 
 @dataclass(eq=False)

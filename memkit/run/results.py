@@ -1,31 +1,31 @@
 """Makes a Measurement of a Result."""
 
-import functools
-import importlib.metadata
 import linecache
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from memkit._version import __version__
-from memkit.backends.installed import allocator_settings, installed_torch, library_versions
+from memkit.backends.installed import allocator_settings, installed_torch
 from memkit.backends.null.toolchain import cudnn_version
 from memkit.common.writing import (
     check_writable,
     write_atomically,
 )
-from memkit.records.attribution import Alive, AtOom, Attribution, Line, package_of
-from memkit.records.measurement import Environment, Measurement
+from memkit.records.attribution import Alive, AtOom, Attribution, Line
+from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.measurement import Environment, HeldBack, Measurement
+from memkit.sandbox.policy import NETWORK_VARIABLE
 from memkit.timing.step_time import estimate_seconds
 from memkit.worker.protocol import Job, Result
 
 FilePath = str | os.PathLike[str]
 # Outside torch's allocator. The least and the most in the public reports of docs/backends.md.
 _NCCL_BUFFERS = (544 * 10**6, 3300 * 10**6)
+_MOST_NAMED = 6
 _PICKLE_START = b"\x80"
-_RECORDED_ELSEWHERE = ("torch", "memkit")
 
 
 def check_snapshot(path: FilePath | None, attribute: bool) -> None:
@@ -57,7 +57,8 @@ def to_measurement(job: Job, result: Result, snapshot: FilePath | None = None) -
         rank_peaks=peaks if len(peaks) > 1 and result.status == "ok" else None,
         observed=result.observed,
         metrics=result.metrics,
-        caveats=result.caveats,
+        held_back=result.held_back,
+        caveats=(*result.caveats, *_held_back_caveats(job, result.held_back or HeldBack())),
     )
     if memory is None:
         return measurement
@@ -71,7 +72,6 @@ def to_measurement(job: Job, result: Result, snapshot: FilePath | None = None) -
             attribution=attribution,
             findings=memory.findings,
         )
-        measurement = with_package_versions(measurement)
     if result.memory is None:  # a run that did not fit has no peaks
         return measurement
     played = job.backend.profile  # where kernels run, steps are timed instead
@@ -107,11 +107,11 @@ def _environment(job: Job, result: Result) -> Environment:
         context_allowance=backend.card.context if backend.card else None,
         nccl_allowance=_NCCL_BUFFERS if backend.card and world_size > 1 else None,
         memkit=__version__,
-        python=platform.python_version(),
+        python=result.python or platform.python_version(),
         torch=torch.version,
         cuda=torch.cuda,
         cudnn=cudnn_version() if backend.card else None,
-        libraries={name: version for name, version in library_versions().items() if version},
+        libraries=result.versions or {},
         allocator_settings=allocator_settings() if settings is None else settings,
         warmup=warmup,
         steps=steps,
@@ -144,34 +144,26 @@ def _filled_lines(lines: tuple[Line, ...]) -> tuple[Line, ...]:
     )
 
 
-def with_package_versions(result: Measurement) -> Measurement:
-    """Adds each package that holds memory to `libraries`. For the process that has measured."""
-    if result.attribution is None:
-        return result
-    peaks = filter(None, (result.attribution.peak, result.attribution.steady))
-    libraries = dict(result.environment.libraries)
-    for file in sorted({line.file for alive in peaks for line in alive.library_lines}):
-        package = package_of(file)
-        is_new = package not in libraries and package not in _RECORDED_ELSEWHERE
-        if is_new and package.isidentifier() and (version := _version(package, file)):
-            libraries[package] = version
-    return replace(result, environment=replace(result.environment, libraries=libraries))
-
-
-@functools.cache
-def _version(package: str, file: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        pass  # its distribution has another name, or several share the package
-    for name in _distributions().get(package, ()):
-        distribution = importlib.metadata.distribution(name)
-        if distribution.files is None or PurePath(file) in distribution.files:
-            return distribution.version
-    return None
-
-
-@functools.cache
-def _distributions() -> Mapping[str, list[str]]:
-    """Takes about a second, since it reads every distribution's list of files."""
-    return importlib.metadata.packages_distributions()
+def _held_back_caveats(job: Job, held: HeldBack) -> Iterator[Caveat]:
+    if held.files and job.script.keeps_files:
+        names = [
+            name.removeprefix(os.path.join(job.directory, "")) for name in held.files[:_MOST_NAMED]
+        ]
+        more = f" and {held.file_count - len(names):,} more" if held.file_count > len(names) else ""
+        kept = f" The small ones can be read in {held.folder}." if held.folder else ""
+        message = (
+            f"what the command wrote was held back: {', '.join(names)}{more}.{kept} "
+            "--allow-writes DIR makes changes beneath DIR real"
+        )
+        yield Caveat(CaveatKind.HELD_BACK, message, count=held.file_count)
+    for host in dict.fromkeys(each.host for each in held.requests):
+        first, *others = (each for each in held.requests if each.host == host)
+        count = first.count + sum(each.count for each in others)
+        what = (
+            first.request
+            if count == 1
+            else f"{count:,} requests, the first of them {first.request},"
+        )
+        fix = f"--allow-network {host}" if job.command else f"{NETWORK_VARIABLE}={host}"
+        message = f"{what} did not reach {host}; with {fix} its requests are real"
+        yield Caveat(CaveatKind.REFUSED_REQUEST, message, count=count)

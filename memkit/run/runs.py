@@ -48,7 +48,7 @@ class Schedule:
     explain_oom: bool = True
     sets_allowances_aside: bool = False
     advise: bool = False
-    keep_logs: bool = True  # the new files of a command
+    keeps_files: bool = True  # for reading, what a command has written
 
     def __post_init__(self) -> None:
         check_count("warmup", self.warmup, least=0)
@@ -170,13 +170,8 @@ class Run:
 
     def _start_thread(self, first: Future[Result]) -> None:
         def work() -> None:
-            assert self._launcher
             try:
-                try:
-                    result = self._follow_up(first.result())
-                finally:
-                    caveats = self._launcher.close()
-                self._outcome.set_result(replace(result, caveats=(*result.caveats, *caveats)))
+                self._outcome.set_result(self._follow_up(first.result()))
             except Exception as error:  # or whoever waits would do so for ever
                 self._outcome.set_exception(error)
 
@@ -192,7 +187,7 @@ class Run:
         if self._schedule.advise and not self._is_interrupted:
             advice = advise(job, result, self._try_all)
             result = replace(result, advice=None if self._is_interrupted else advice)
-        return result
+        return replace(result, held_back=first.held_back)
 
     def _try_all(self, jobs: Sequence[Job]) -> list[Result]:
         assert self._launcher
@@ -216,12 +211,7 @@ class Run:
 def run_job(job: Job) -> Result:
     """With its reruns, for a job that no Schedule describes."""
     launcher = launcher_for(job)
-    try:
-        return run_again(
-            job, lambda each: shared_pool().submit(Submission(each, launcher)).result()
-        )
-    finally:
-        launcher.close()
+    return run_again(job, lambda each: shared_pool().submit(Submission(each, launcher)).result())
 
 
 def launcher_for(job: Job) -> Launcher:
@@ -246,7 +236,7 @@ def _as_work(workload: Workload | Script | Loop, schedule: Schedule) -> Script |
         return workload
     if isinstance(workload, Command):
         steps = schedule.warmup + schedule.steps
-        return Script(workload, steps, schedule.warmup, keep_logs=schedule.keep_logs)
+        return Script(workload, steps, schedule.warmup, keeps_files=schedule.keeps_files)
     _check_workload(workload)
     case = with_input_size(workload) if isinstance(workload, Case) else None
     return Loop(pickle_workload(workload), schedule.warmup, schedule.steps, case=case)

@@ -1,16 +1,16 @@
-"""A command's view of the file system, in which nothing that was there before can be lost.
+"""What a job may touch: nothing that it makes up reaches the user's folders or another program.
 
-record.py        what a view is given, and the journal that it leaves
-caches.py        the folders that libraries download and compile into
-entering.py      chooses between the next three
-overlay.py       mounts in front of each writable tree, which take the command's writes
-calls.py         has the kernel ask before each system call that would change a file
-guard.py         answers it, for all that no overlay covers
-function_guard.py answers it for a function, which has no view
-contents.py      tells logs and plots from what may be weights
-settling.py      after the run: puts new logs in place, and holds back the rest
-earlier_runs.py  remembers those logs, which the next run may replace
-clearing.py      removes the rest, also after a kill
+policy.py          what is real, and the journal of what happened
+supervisor.py      the process between the caller and a command
+entering.py        chooses the protection that the kernel allows
+overlay.py         mounts in front of each writable tree, which take the command's writes
+calls.py           has the kernel ask before each system call that could change something
+files.py           answers it for files that no overlay covers
+network.py         answers it for sockets, and leads connections to the proxy
+proxy.py           passes on what only reads, and refuses the rest
+holding_back.py    after the run: takes away what the job wrote, also if memkit was killed
+function_guard.py  the part of all this that a function under `measure` gets
+checkpoints.py     diverts such a function's checkpoints
 
-None of it imports torch.
+Only the last imports torch.
 """

@@ -1,4 +1,4 @@
-"""Has the kernel ask before each system call that would change a file (seccomp_unotify(2)).
+"""Has the kernel ask before each system call that could change something (seccomp_unotify(2)).
 
 That needs no privilege, so it works in a container too. If whoever answers is killed, each such
 call fails.
@@ -7,15 +7,17 @@ call fails.
 import ctypes
 import errno
 import fcntl
+import functools
 import os
 import platform
+import re
 import select
 import struct
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 
 class Action(Enum):
@@ -25,6 +27,17 @@ class Action(Enum):
     REMOVE = auto()
     LINK = auto()
     RENAME = auto()
+    READ = auto()  # opens a file for reading
+    ENTER = auto()  # a folder
+    BIND = auto()  # or listen
+    CONNECT = auto()
+    SEND = auto()  # to an address of its own
+
+
+FILE_CHANGES = frozenset(
+    {Action.WRITE, Action.CREATE, Action.ALTER, Action.REMOVE, Action.LINK, Action.RENAME}
+)
+NETWORK = frozenset({Action.BIND, Action.CONNECT, Action.SEND})
 
 
 class Name(NamedTuple):
@@ -38,7 +51,7 @@ class Kind(NamedTuple):
     x86_64: int
     aarch64: int | None
     action: Action
-    names: tuple[Name, ...]
+    names: tuple[Name, ...] = ()
     follows_links: bool = False
     flags: int | None = None  # the argument with O_ or AT_ flags
 
@@ -82,6 +95,13 @@ _KINDS = {
     "removexattr": Kind(197, 14, Action.ALTER, _PATH, True),
     "lremovexattr": Kind(198, 15, Action.ALTER, _PATH),
     "fremovexattr": Kind(199, 16, Action.ALTER, _OPEN_FILE),
+    "chdir": Kind(80, 49, Action.ENTER, _PATH, True),
+    "bind": Kind(49, 200, Action.BIND),
+    "listen": Kind(50, 201, Action.BIND),
+    "connect": Kind(42, 203, Action.CONNECT),
+    "sendto": Kind(44, 206, Action.SEND),
+    "sendmsg": Kind(46, 211, Action.SEND),
+    "sendmmsg": Kind(307, 269, Action.SEND),
 }
 # Newer ways to do the same. Programs fall back on the ones above if told that these are missing.
 _UNAVAILABLE = {
@@ -97,8 +117,9 @@ _MACHINES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}
 # Instructions of a filter, and its verdicts.
 LOAD, IF_EQUAL, IF_ANY_BIT, RETURN = 0x20, 0x15, 0x45, 0x06
 ALLOW, ASK, FAIL = 0x7FFF0000, 0x7FC00000, 0x50000
-_NEW_LISTENER, _NO_NEW_PRIVILEGES = 8, 38
-_RECEIVE, _SEND, _GO_AHEAD = 0xC0502100, 0xC0182101, 1
+_NEW_LISTENER, _IGNORES_SIGNALS, _NO_NEW_PRIVILEGES = 8, 32, 38
+_FIRST_THAT_LETS_CALLS_GO_AHEAD = 5, 5  # release of Linux
+_RECEIVE, _SEND, _ADD_DESCRIPTOR, _GO_AHEAD = 0xC0502100, 0xC0182101, 0x40182103, 1
 _REQUEST = struct.Struct("=QIIiIQ6Q")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FROM_CURRENT_FOLDER, _AT_SYMLINK_NOFOLLOW, _LONGEST_PATH = -100, 0x100, 4096
@@ -106,12 +127,41 @@ _FROM_CURRENT_FOLDER, _AT_SYMLINK_NOFOLLOW, _LONGEST_PATH = -100, 0x100, 4096
 Instruction = tuple[int, int, int, int]  # its code, how far it jumps if true and if false, a value
 
 
-@dataclass(frozen=True)
 class Call:
-    number: int
-    thread: int
-    action: Action
-    paths: tuple[Path, ...]  # absolute, with links resolved as the call would
+    """One that waits for its answer."""
+
+    def __init__(self, request: bytes, kinds: Mapping[int, str]) -> None:
+        self.number, self.thread, _, system_call, _, _, *arguments = _REQUEST.unpack(request)
+        self.name, self.arguments = kinds[system_call], cast(list[int], arguments)
+        self._kind = kind = _KINDS[self.name]
+        self.action = kind.action
+        self.flags = os.O_TRUNC if self.name == "creat" else 0
+        if kind.action is Action.WRITE and kind.flags is not None:
+            self.flags = arguments[kind.flags]
+            self.action = Action.WRITE if self.flags & _WRITING else Action.READ
+
+    @functools.cached_property
+    def paths(self) -> tuple[Path, ...]:
+        """Absolute, with links resolved as the call would."""
+        return tuple(_resolve(self, self._kind, name) for name in self._kind.names)
+
+    def read(self, address: int, count: int) -> bytes:
+        with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), count, address)
+
+    def write(self, address: int, content: bytes) -> None:
+        with open(f"/proc/{self.thread}/mem", "r+b", buffering=0) as memory:
+            os.pwrite(memory.fileno(), content, address)
+
+
+class Answer(Enum):
+    """A judge gives one of these or a file to open instead, or raises the call's error."""
+
+    GO_AHEAD = auto()
+    PRETEND = auto()  # that the call has succeeded
+
+
+Judge = Callable[[Call], Answer | Path]
 
 
 def install_filter(program: Iterable[Instruction], flags: int = 0) -> int:
@@ -129,14 +179,31 @@ def install_filter(program: Iterable[Instruction], flags: int = 0) -> int:
     return result
 
 
+def why_no_listener(release: str = platform.release()) -> str | None:
+    """Before Linux 5.5 one can be made, but cannot let a call go ahead."""
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _FIRST_THAT_LETS_CALLS_GO_AHEAD:
+        return f"this kernel is Linux {release}, or says so as gVisor does, and that takes 5.5"
+    return None
+
+
 class Listener:
     """The thread that makes it is asked about too, so another, older one has to answer."""
 
-    def __init__(self, lets_unreadable_calls_pass: bool = False) -> None:
-        self._is_lenient = lets_unreadable_calls_pass
-        numbers = {getattr(kind, platform.machine(), None): kind for kind in _KINDS.values()}
-        self._kinds = {number: kind for number, kind in numbers.items() if number is not None}
-        self._descriptor = install_filter(self._program(), _NEW_LISTENER)
+    def __init__(self, actions: Collection[Action]) -> None:
+        """Raises OSError if the kernel cannot."""
+        if reason := why_no_listener():
+            raise OSError(errno.ENOSYS, reason)
+        self._actions = actions
+        numbers = {
+            getattr(kind, platform.machine(), None): name
+            for name, kind in _KINDS.items()
+            if kind.action in actions
+        }
+        self._kinds = {number: name for number, name in numbers.items() if number is not None}
+        try:
+            self._descriptor = install_filter(self._program(), _NEW_LISTENER | _IGNORES_SIGNALS)
+        except OSError:  # before Linux 5.19
+            self._descriptor = install_filter(self._program(), _NEW_LISTENER)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -146,29 +213,34 @@ class Listener:
         poll.register(self._descriptor, select.POLLIN)
         return bool(poll.poll(1000 * within))
 
-    def receive(self) -> Call | None:
-        """Waits for the next call. None if that is dealt with, as one with a bad address is."""
+    def answer_one(self, judge: Judge) -> None:
+        """Waits for the next call. One that cannot be judged fails."""
         request = bytearray(_REQUEST.size)
         try:
             fcntl.ioctl(self._descriptor, _RECEIVE, request)
         except (FileNotFoundError, InterruptedError):  # the caller was killed meanwhile
-            return None
-        number, thread, _, system_call, _, _, *arguments = _REQUEST.unpack(request)
-        kind = self._kinds[system_call]
-        try:
-            paths = tuple(_resolve(thread, kind, name, arguments) for name in kind.names)
-        except (OSError, OverflowError) as error:
-            failure = getattr(error, "errno", None) or errno.EFAULT
-            self.answer(number, 0 if self._is_lenient else failure)
-            return None
-        return Call(number, thread, kind.action, paths)
-
-    def answer(self, number: int, error: int = 0) -> None:
-        reply = struct.pack("=QqiI", number, 0, -error, 0 if error else _GO_AHEAD)
-        try:
-            fcntl.ioctl(self._descriptor, _SEND, reply)
-        except FileNotFoundError:
             return
+        call = Call(bytes(request), self._kinds)
+        try:
+            answer = judge(call)
+            value = self._give(call, answer) if isinstance(answer, Path) else 0
+            reply = call.number, value, 0, _GO_AHEAD if answer is Answer.GO_AHEAD else 0
+        except (OSError, OverflowError, ValueError, struct.error) as error:
+            reply = call.number, 0, -(getattr(error, "errno", None) or errno.EFAULT), 0
+        with suppress(FileNotFoundError):
+            fcntl.ioctl(self._descriptor, _SEND, struct.pack("=QqiI", *reply))
+
+    def _give(self, call: Call, file: Path) -> int:
+        """Opens it as the call would have opened its own. Returns its descriptor over there."""
+        flags = call.flags | (os.O_WRONLY if call.name == "creat" else 0)
+        own = os.open(file, flags & ~(os.O_EXCL | os.O_NOFOLLOW))
+        try:
+            order = struct.pack("=QIIII", call.number, 0, own, 0, flags & os.O_CLOEXEC)
+            return fcntl.ioctl(self._descriptor, _ADD_DESCRIPTOR, bytearray(order))
+        except OSError:  # before Linux 5.9
+            raise OSError(errno.EPERM, "") from None
+        finally:
+            os.close(own)
 
     def _program(self) -> Iterable[Instruction]:
         # A filter reads the call's number at 0, its architecture at 4, and its arguments from 16.
@@ -178,8 +250,12 @@ class Listener:
         yield LOAD, 0, 0, 0
         for number in _UNAVAILABLE.values():
             yield from ((IF_EQUAL, 0, 1, number), (RETURN, 0, 0, FAIL | errno.ENOSYS))
-        for number, kind in self._kinds.items():
-            if kind.action is Action.WRITE and kind.flags is not None:
+        for number, name in self._kinds.items():
+            kind = _KINDS[name]
+            if name == "sendto":  # only with an address, whose length is its last argument
+                yield from ((IF_EQUAL, 0, 4, number), (LOAD, 0, 0, 16 + 8 * 5))
+                yield from ((IF_EQUAL, 1, 0, 0), (RETURN, 0, 0, ASK), (RETURN, 0, 0, ALLOW))
+            elif kind.action is Action.WRITE and kind.flags and Action.READ not in self._actions:
                 yield from ((IF_EQUAL, 0, 4, number), (LOAD, 0, 0, 16 + 8 * kind.flags))
                 yield from ((IF_ANY_BIT, 0, 1, _WRITING), (RETURN, 0, 0, ASK))
                 yield RETURN, 0, 0, ALLOW
@@ -188,10 +264,10 @@ class Listener:
         yield RETURN, 0, 0, ALLOW
 
 
-def _resolve(thread: int, kind: Kind, name: Name, arguments: list[int]) -> Path:
-    process = f"/proc/{thread}"
-    has_path = name.path is not None and arguments[name.path]
-    path = _read_text(process, arguments[name.path or 0]) if has_path else ""
+def _resolve(call: Call, kind: Kind, name: Name) -> Path:
+    process, arguments, path = f"/proc/{call.thread}", call.arguments, ""
+    if name.path is not None and arguments[name.path]:
+        path = os.fsdecode(call.read(arguments[name.path], _LONGEST_PATH).partition(b"\0")[0])
     if path in ("/dev/stdout", "/dev/stderr"):  # the user has chosen where these lead
         return Path("/dev/null")
     for own in ("/proc/self/fd/", "/proc/thread-self/fd/", "/dev/fd/"):
@@ -208,11 +284,3 @@ def _resolve(thread: int, kind: Kind, name: Name, arguments: list[int]) -> Path:
     if follows or not path or whole.name == "..":
         return Path(os.path.realpath(whole))
     return Path(os.path.realpath(whole.parent), whole.name)
-
-
-def _read_text(process: str, address: int) -> str:
-    memory = os.open(f"{process}/mem", os.O_RDONLY)
-    try:
-        return os.fsdecode(os.pread(memory, _LONGEST_PATH, address).partition(b"\0")[0])
-    finally:
-        os.close(memory)

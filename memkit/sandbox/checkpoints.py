@@ -17,10 +17,11 @@ import torch
 
 from memkit.backends.null.caveats import CaveatLog
 from memkit.common.sizes import MIB
+from memkit.common.words import printable
 from memkit.compat import patches
 from memkit.probes.storages import tensors_in
 from memkit.records.caveats import Caveat, CaveatKind
-from memkit.sandbox.contents import is_checkpoint, is_named_as_checkpoint
+from memkit.sandbox.function_guard import is_checkpoint, is_named_as_checkpoint
 
 Call = Callable[..., Any]
 
@@ -29,8 +30,7 @@ _MOST_WRITTEN = 256 * MIB  # beyond this the tensors' bytes are left out
 
 class CheckpointGuard:
     def __init__(self, log: CaveatLog, scratch: Path) -> None:
-        self._log, self._scratch, self._since = log, scratch, time.time()
-        self._has_kernel_guard = False
+        self._log, self._scratch, self.since = log, scratch, time.time()
         self._moved: dict[str, str] = {}
         self._buffered = False  # a save went to memory, on its way to a file
         patches.TORCH_SAVE.apply(self._torch_save)
@@ -40,13 +40,6 @@ class CheckpointGuard:
         patches.REMOVE.apply(self._remove)
         patches.REMOVE_TREE.apply(self._remove_tree)
         patches.CHMOD.apply(self._chmod)
-
-    def add_kernel_guard(self) -> None:
-        if not self._has_kernel_guard:
-            self._has_kernel_guard = True
-            from memkit.sandbox.function_guard import guard_earlier_checkpoints  # only Linux can
-
-            guard_earlier_checkpoints(self._since)
 
     def caveats(self) -> list[Caveat]:
         if not self._moved:
@@ -133,7 +126,7 @@ class CheckpointGuard:
 
     def _is_earlier_checkpoint(self, path: str | None) -> bool:
         """True for a checkpoint from before this run, known by its name or its first bytes."""
-        if not (path and os.path.isfile(path) and os.path.getctime(path) < self._since):
+        if not (path and os.path.isfile(path) and os.path.getctime(path) < self.since):
             return False
         with suppress(OSError):
             return is_checkpoint(Path(path))
@@ -167,4 +160,4 @@ def _path(file: Any) -> str | None:
 
 
 def _say(text: str) -> None:
-    print(f"memkit: {text}", file=sys.stderr, flush=True)
+    print(f"memkit: {printable(text)}", file=sys.stderr, flush=True)

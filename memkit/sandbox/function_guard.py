@@ -1,69 +1,127 @@
-"""For a function under `measure`, whose writes are real: refuses those to an earlier checkpoint.
+"""For a function under `measure`, whose writes are real: guards the network and checkpoints.
 
-null/checkpoints.py diverts the usual ways of saving. This stops any other, native code's too.
+checkpoints.py diverts the usual ways of saving. This stops any other, native code's too.
 """
 
 import ctypes
 import errno
 import os
+import queue
+import re
 import sys
+import threading
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from memkit.sandbox.calls import Action, Call, Listener
-from memkit.sandbox.contents import is_checkpoint
+from memkit.common.errors import UnsupportedError
+from memkit.common.words import printable
+from memkit.sandbox.policy import NETWORK_VARIABLE, Policy
 
 _MAY_READ_MEMORY = 0x59616D61  # an option of prctl(2), which Ubuntu's kernels ask for
+_SNIFFED = 4096
+_CHECKPOINT_NAMES = re.compile(
+    r"\.(pt|pt2|pth|ckpt|bin|safetensors|onnx|gguf|distcp|metadata)(\.(tar|gz|bz2|xz|zst))?$"
+)
+_OLD_TORCH = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 
 
-def guard_earlier_checkpoints(since: float) -> None:
-    """For this thread and all that it starts. The watcher ends with the process group."""
-    with suppress(OSError), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of other threads, which only wait
-        listener = Listener(lets_unreadable_calls_pass=True)
-        ctypes.CDLL(None).prctl(_MAY_READ_MEMORY, ctypes.c_long(-1), 0, 0, 0)
-        # A process, since a caller may hold the GIL; and a grandchild, which no `os.wait` finds.
-        if (child := os.fork()) == 0:
-            try:
-                if os.fork() == 0:
-                    _Watcher(since).serve(listener)
-            finally:
-                os._exit(0)
-        os.waitpid(child, 0)
-        listener.close()
+def guard_function(policy: Policy, checkpoints_before: float | None) -> None:
+    """For this thread and all that it starts. The watcher ends with the process group.
 
+    `checkpoints_before` is the time of the run's start, if its values are made up.
+    """
+    from memkit.sandbox import calls, entering  # only Linux can import these
 
-class _Watcher:
-    """It is under the filter itself, so it must open nothing for writing."""
+    network, variables = (
+        entering.guard_network(policy, os.environ) if policy.guards_network else (None, {})
+    )
+    checkpoints = _EarlierCheckpoints(checkpoints_before or 0)
+    changing = {calls.Action.WRITE, calls.Action.REMOVE, calls.Action.RENAME}
+    actions = {
+        *(calls.NETWORK if network else ()),
+        *(changing | {calls.Action.ALTER} if checkpoints_before else ()),
+    }
 
-    def __init__(self, since: float) -> None:
-        self._since, self._worker = since, os.getpgrp()
-        self._known: set[tuple[int, int]] = set()  # a chmod would make a file look new
+    def judge(call: calls.Call) -> calls.Answer:
+        if network and call.action in calls.NETWORK:
+            return network.judge(call)
+        earlier = [path for path in call.paths if checkpoints.has(path)]
+        if earlier and call.action in changing:
+            advice = "is from before this run, whose values are made up; save under a new name"
+            print(f"memkit: {printable(str(earlier[0]))} {advice}", file=sys.stderr, flush=True)
+            raise OSError(errno.EPERM, "")
+        return calls.Answer.GO_AHEAD
 
-    def serve(self, listener: Listener) -> NoReturn:
-        while os.path.exists(f"/proc/{self._worker}"):
-            if listener.has_a_call(within=1) and (call := listener.receive()):
-                listener.answer(call.number, errno.EPERM if self._would_harm(call) else 0)
+    def watch(listener: calls.Listener, worker: int) -> NoReturn:
+        while os.path.exists(f"/proc/{worker}"):
+            if listener.has_a_call(within=1):
+                listener.answer_one(judge)
         os._exit(0)
 
-    def _would_harm(self, call: Call) -> bool:
-        earlier = [path for path in call.paths if self._is_earlier_checkpoint(path)]
-        if not earlier or call.action not in (Action.WRITE, Action.REMOVE, Action.RENAME):
-            return False
-        print(
-            f"memkit: {earlier[0]} is a checkpoint from before this run, whose values are made up, "
-            "so it may not be changed; save under a new name",
-            file=sys.stderr,
-            flush=True,
-        )
-        return True
+    def fork_the_watcher() -> None:
+        """A process, since a caller may hold the GIL; a grandchild, so no `os.wait` finds it."""
+        if (listener := handover.get()) is not None:
+            if (child := os.fork()) == 0:
+                try:
+                    if os.fork() == 0:
+                        watch(listener, os.getpgrp())
+                finally:
+                    os._exit(0)
+            os.waitpid(child, 0)
+            listener.close()
 
-    def _is_earlier_checkpoint(self, path: Path) -> bool:
+    # From a thread that is older than the filter, so that the watcher itself is not asked about.
+    handover: queue.SimpleQueue[calls.Listener | None] = queue.SimpleQueue()
+    (forking := threading.Thread(target=fork_the_watcher, name="memkit-guard")).start()
+    ctypes.CDLL(None).prctl(_MAY_READ_MEMORY, ctypes.c_long(-1), 0, 0, 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of other threads, which only wait
+        try:
+            handover.put(calls.Listener(actions) if actions else None)
+            os.environ.update(variables)
+        except OSError as error:
+            handover.put(None)
+            if network and checkpoints_before:
+                raise UnsupportedError(
+                    "the network cannot be guarded here, for want of seccomp's user notification "
+                    f"({error.strerror}). "
+                    f"If the function sends nothing, set {NETWORK_VARIABLE}=all"
+                ) from None
+        finally:
+            forking.join()
+
+
+class _EarlierCheckpoints:
+    def __init__(self, since: float) -> None:
+        self._since = since
+        self._known: set[tuple[int, int]] = set()  # a chmod would make a file look new
+
+    def has(self, path: Path) -> bool:
         with suppress(OSError):
             status = path.lstat()
             if status.st_ctime < self._since and not path.is_symlink() and is_checkpoint(path):
                 self._known.add((status.st_dev, status.st_ino))
             return (status.st_dev, status.st_ino) in self._known
         return False
+
+
+def is_checkpoint(file: Path) -> bool:
+    """Only what is known to be one, by its name or its start."""
+    if not file.is_file():
+        return False
+    descriptor = os.open(file, os.O_RDONLY)  # `open` itself may be diverted
+    try:
+        start = os.read(descriptor, _SNIFFED)
+    finally:
+        os.close(descriptor)
+    # torch writes a zip file, or once wrote a pickle with a magic number.
+    is_from_torch = (start.startswith(b"PK") and b"data.pkl" in start) or _OLD_TORCH in start[:32]
+    is_pickled_model = file.suffix in (".pkl", ".pickle") and b"torch" in start
+    is_safetensors = start[4:10] == b'\0\0\0\0{"'  # 8 bytes of length, and then JSON
+    return is_named_as_checkpoint(file.name) or is_from_torch or is_pickled_model or is_safetensors
+
+
+def is_named_as_checkpoint(name: str) -> bool:
+    return _CHECKPOINT_NAMES.search(name) is not None

@@ -11,11 +11,11 @@ import shutil
 import stat
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from memkit.sandbox.record import Overlaid, View, is_beneath
+from memkit.sandbox.policy import Overlaid, Policy, is_beneath
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 1, 32, 4096, 16384, 1 << 19
@@ -39,51 +39,76 @@ def can_overlay(storage: Path) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def enter_overlays(view: View, storage: Path) -> list[Overlaid]:
-    """A tree that the kernel refuses is left out. Call it before any thread is started."""
-    here = Path.cwd()
-    has_every_id = _enter_namespace()
-    real = [p for p in (*view.downloads, *view.allowed, view.folder) if p.is_dir()]
-    handles = {path: _handle(path) for path in real}
-    stored, overlaid = _handle(storage), []
-    trees = _Trees(here, has_every_id).beneath(Path("/"), 0)
-    for number, tree in enumerate([tree for tree in trees if not view.is_real(tree)]):
-        with suppress(OSError):
-            layer = stored / str(number)
-            _copy_folder(tree, layer / "changes")
-            if not has_every_id and here.is_relative_to(tree):
-                _adopt_foreign_files(tree, here, layer / "changes")
-            _mount_overlay(tree, layer)
-            overlaid.append(Overlaid(tree, storage / str(number) / "changes"))
-    for path, handle in handles.items():
-        if is_beneath(path, (each.tree for each in overlaid)):
-            _mount(handle, path, None, _BIND | _RECURSIVE)
-    os.chdir(here)  # or this process would stay beneath the overlay
-    return overlaid
+class Overlays:
+    """A tree that the kernel refuses is left out. Make it before any thread is started."""
 
+    def __init__(self, policy: Policy, storage: Path, sockets: Iterable[Path]) -> None:
+        """`sockets` are those of other programs that have to work; none does through an overlay."""
+        here, self._policy = Path.cwd(), policy
+        self.has_every_id = _enter_namespace()
+        self._real = [
+            p for p in (*policy.downloads, *policy.allowed, policy.folder, *sockets) if p.exists()
+        ]
+        self._storage, self._stored, self._layers = storage, _handle(storage), itertools.count()
+        self.trees: dict[Path, Path] = {}  # with a handle on what is really there
+        self._mounts = {path: _handle(path) for path in sorted(self._real)}
+        trees = _Trees(here, self.has_every_id).beneath(Path("/"), 0)
+        for tree in [tree for tree in trees if not is_beneath(tree, self._real)]:
+            with suppress(OSError):
+                self._cover(tree, _handle(tree), None if self.has_every_id else here)
+        os.chdir(here)  # or this process would stay beneath the overlay
 
-def make_the_rest_read_only(view: View, overlaid: list[Overlaid]) -> None:
-    """For a kernel that allows overlays, but not the guard."""
-    open_folders = [*(each.tree for each in overlaid), *map(Path, ("/proc", "/sys", "/dev"))]
-    for path in (*view.downloads, *view.allowed, view.folder):
-        if path.is_dir():
+    def covers(self, path: Path) -> bool:
+        return is_beneath(path, self.trees) and not is_beneath(path, self._real)
+
+    def is_foreign(self, status: os.stat_result) -> bool:
+        return not self.has_every_id and _is_foreign(status)
+
+    def make_writable(self, folder: Path) -> None:
+        """An overlay cannot copy a folder of a shared group, but need not copy its own top."""
+        if self.has_every_id or not self.covers(folder) or not os.access(folder, os.W_OK):
+            return
+        tree = max(tree for tree in self.trees if folder.is_relative_to(tree))
+        between = (path for path in (folder, *folder.parents) if tree in path.parents)
+        if any(_is_foreign(path.stat()) for path in between):
+            self._cover(folder, _handle(self.trees[tree] / folder.relative_to(tree)))
+
+    def make_the_rest_read_only(self) -> None:
+        """For a kernel that allows overlays, but not the guard. Downloads are then not kept."""
+        kept_open = [*self.trees, *map(Path, ("/proc", "/sys", "/dev"))]
+        for path in self._policy.downloads:
+            with suppress(OSError):
+                self._cover(path, self._mounts[path])
+                kept_open.append(path)
+        for path in (*self._policy.allowed, self._policy.folder):
             _mount(path, path, None, _BIND | _RECURSIVE)  # so that it has flags of its own
-    for point in _mount_points():
-        if not (is_beneath(point, open_folders) or view.is_real(point)) and os.path.exists(point):
-            # A remount must repeat the flags that are locked. These have the same numbers in both.
-            kept = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
-            _mount(
-                None, point, None, _REMOUNT | _BIND | _READ_ONLY | os.statvfs(point).f_flag & kept
-            )
-    os.chdir(os.getcwd())
+        for point in _mount_points():
+            if not (is_beneath(point, kept_open) or self._policy.is_real(point)) and point.exists():
+                # A remount must repeat the flags that are locked. They have one number in both.
+                flags = os.statvfs(point).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+                _mount(None, point, None, _REMOUNT | _BIND | _READ_ONLY | flags)
+        os.chdir(os.getcwd())
+
+    def _cover(self, tree: Path, real: Path, project: Path | None = None) -> None:
+        layer = self._stored / (number := str(next(self._layers)))
+        _copy_folder(tree, layer / "changes")
+        if project and project.is_relative_to(tree):
+            _adopt_foreign_files(tree, project, layer / "changes")
+        _mount_overlay(tree, layer, real)
+        self.trees[tree] = real
+        self._policy.note(Overlaid(tree, self._storage / number / "changes"))
+        for path, handle in sorted(self._mounts.items()):  # the new mount has hidden these
+            if tree in path.parents:
+                _mount(handle, path, None, _BIND | _RECURSIVE)
+        self._mounts[tree] = _handle(tree)
 
 
-def is_foreign(status: os.stat_result) -> bool:
+def _is_foreign(status: os.stat_result) -> bool:
     """A user namespace knows one user and one group. An overlay cannot copy what is another's."""
     return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
 
 
-def has_all_ids() -> bool:
+def _has_all_ids() -> bool:
     return Path("/proc/self/uid_map").read_text().split()[2:3] != ["1"]
 
 
@@ -113,7 +138,7 @@ class _Trees:
         if self._has_every_id or folder == self._here:
             return True
         status = folder.stat()
-        return not is_foreign(status) or bool(status.st_mode & stat.S_IWOTH)
+        return not _is_foreign(status) or bool(status.st_mode & stat.S_IWOTH)
 
     def _worth_a_look(self, folder: Path, depth: int) -> list[Path]:
         children = {
@@ -140,7 +165,7 @@ def _enter_namespace() -> bool:
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     _mount(None, Path("/"), None, _SLAVE | _RECURSIVE)  # no mount of ours is seen outside
-    return has_all_ids()
+    return _has_all_ids()
 
 
 def _try_an_overlay(trial: Path) -> None:
@@ -153,13 +178,15 @@ def _try_an_overlay(trial: Path) -> None:
     (trial / "tree" / "old").mkdir()
 
 
-def _mount_overlay(tree: Path, layer: Path) -> None:
+def _mount_overlay(tree: Path, layer: Path, real: Path | None = None) -> None:
     (layer / "work").mkdir()
-    folders = {"lowerdir": tree, "upperdir": layer / "changes", "workdir": layer / "work"}
+    folders = {"lowerdir": real or tree, "upperdir": layer / "changes", "workdir": layer / "work"}
     # By handle, since a comma or a colon in a path would end the option.
     options = [f"{name}={_handle(path)}" for name, path in folders.items()]
-    # "volatile": nothing here needs to reach the disk, which a sync would wait for.
-    _mount("overlay", tree, "overlay", 0, ",".join([*options, "userxattr", "volatile"]))
+    try:  # "volatile": nothing here needs to reach the disk, which a sync would wait for
+        _mount("overlay", tree, "overlay", 0, ",".join([*options, "userxattr", "volatile"]))
+    except OSError:  # gVisor does not know it
+        _mount("overlay", tree, "overlay", 0, ",".join([*options, "userxattr"]))
 
 
 def _adopt_foreign_files(tree: Path, here: Path, changes: Path) -> None:
@@ -168,7 +195,7 @@ def _adopt_foreign_files(tree: Path, here: Path, changes: Path) -> None:
     for path in (here, *itertools.islice(_nearest_first(here), _MOST_ADOPTED)):
         with suppress(OSError):
             status, relative = path.lstat(), path.relative_to(tree)
-            if path != here and not (is_foreign(status) and os.access(path, os.W_OK)):
+            if path != here and not (_is_foreign(status) and os.access(path, os.W_OK)):
                 continue
             for parent in reversed(relative.parents):
                 _copy_folder(tree / parent, changes / parent)
@@ -211,7 +238,7 @@ def _mount_points() -> dict[Path, str]:
 
 def _handle(folder: Path) -> Path:
     """A path that leads to this folder whatever is mounted over it later."""
-    return Path(f"/proc/self/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY)}")
+    return Path(f"/proc/self/fd/{os.open(folder, os.O_PATH)}")
 
 
 def _mount(

@@ -1,4 +1,4 @@
-"""Stands between the caller and a command, on Linux: gives it its view, and leaves nothing of it.
+"""Stands between the caller and a command, on Linux: sandboxes it, and leaves nothing of it.
 
     python -m memkit.sandbox.supervisor FOLDER
 
@@ -18,10 +18,11 @@ from typing import NoReturn
 
 import psutil
 
+from memkit.common.errors import own_failure
 from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import end_with_parent
-from memkit.sandbox.entering import NoProtectionError, enter_view
-from memkit.sandbox.record import View
+from memkit.sandbox.entering import NoProtectionError, enter_sandbox
+from memkit.sandbox.policy import Policy
 
 _SECONDS_TO_HEED_A_SIGNAL = 10
 # A signal that comes this near the caller's request was sent to the whole process group.
@@ -40,19 +41,23 @@ if sys.platform == "linux":
 class Order:
     words: Sequence[str]
     variables: Mapping[str, str]
-    view: View | None
+    policy: Policy | None
+    starts_with_zeros: bool  # as weights do on the null device
     caller: int
     lifeline: int  # a descriptor; once nobody has it open, the job's folder is cleared
 
 
 class _Supervisor:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, variables: Mapping[str, str]) -> None:
         self._order = order
         self._received: dict[int, float] = {}  # when each signal last came
         self._status: int | None = None
         os.set_inheritable(order.lifeline, False)
         self._command = subprocess.Popen(
-            order.words, env=order.variables, preexec_fn=_in_command, close_fds=False
+            order.words,
+            env={**order.variables, **variables},
+            preexec_fn=_in_command,
+            close_fds=False,
         )
 
     def wait(self) -> int:
@@ -75,6 +80,9 @@ class _Supervisor:
         """False if all is to be killed now."""
         heard = signal.sigtimedwait(HEARD, 0.1)
         self._reap()
+        if self._order.policy:  # so that it tells until when the command was alive
+            with suppress(OSError):
+                os.utime(self._order.policy.journal)
         if heard is not None:
             self._received[heard.si_signo] = time.monotonic()
         for number, request in REQUESTS.items():
@@ -131,17 +139,20 @@ def _end_as(status: int) -> NoReturn:
 
 
 def main(name: str) -> NoReturn:
-    folder = JobFolder(name)
+    folder, libc = JobFolder(name), ctypes.CDLL(None)
     order: Order = read_pickle(folder.order)
-    libc = ctypes.CDLL(None)
     libc.prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
+    if order.starts_with_zeros:
+        libc.prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # else one touched byte of a weight takes 2 MiB
     try:
-        if order.view is not None:
-            libc.prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # else one touched byte of a weight takes 2 MiB
-            enter_view(order.view)
-        status = _Supervisor(order).wait()
-    except (NoProtectionError, OSError) as error:
-        folder.unstarted.write_text(str(error))
+        variables = enter_sandbox(order.policy, order.variables) if order.policy else {}
+        supervisor = _Supervisor(order, variables)
+        folder.supervised.touch()
+        status = supervisor.wait()
+    except Exception as error:
+        is_expected = isinstance(error, NoProtectionError | OSError)
+        with suppress(OSError):  # the caller then looks at the disk
+            folder.refuse(str(error) if is_expected else own_failure(error))
         status = _CANNOT_START
     _end_as(status)
 

@@ -7,7 +7,9 @@ for the program to import, so that variables which it sets first take effect.
 from __future__ import annotations
 
 import atexit
+import importlib.util
 import os
+import shlex
 import sys
 from contextlib import suppress
 
@@ -19,6 +21,9 @@ from memkit.common.job_folder import (
 )
 from memkit.compat.imports import after_import
 from memkit.distributed import ranks
+
+_OLDEST_PYTHON = 3, 11
+_NEEDED = ("filelock", "numpy", "psutil")  # by a Session, beside torch
 
 
 def join_job() -> None:
@@ -55,6 +60,13 @@ def _report_an_early_error(folder: JobFolder) -> None:
 
 
 def _open_session(folder: JobFolder) -> None:
+    if sys.version_info < _OLDEST_PYTHON:
+        _give_up(
+            folder,
+            f"{sys.executable} is older than Python 3.11; make an environment with a newer one",
+        )
+    from memkit.common.errors import UnsupportedError, own_failure
+
     try:
         from memkit.integrations import launcher_in
 
@@ -64,9 +76,23 @@ def _open_session(folder: JobFolder) -> None:
 
             return prepare_launcher(read_pickle(folder.job).backend.profile)
         from memkit.worker.command import CommandProcess
-    except ImportError as error:
-        sys.exit(
-            f"memkit: {sys.executable} cannot run memkit ({error}); install memkit in that "
-            "environment, and run it from there"
+
+        CommandProcess(folder).open()
+    except ModuleNotFoundError as error:
+        lacking = [name for name in _NEEDED if not importlib.util.find_spec(name)]
+        install = shlex.join(
+            [sys.executable, "-m", "pip", "install", *(lacking or [str(error.name)])]
         )
-    CommandProcess(folder).open()
+        _give_up(
+            folder, f"{sys.executable} lacks what memkit needs in it; mend that with: {install}"
+        )
+    except UnsupportedError as error:
+        _give_up(folder, str(error))
+    except Exception as error:
+        _give_up(folder, own_failure(error))
+
+
+def _give_up(folder: JobFolder, reason: str) -> None:
+    """The program gets no exception, since it would be taken for its own."""
+    folder.refuse(reason)
+    os._exit(1)

@@ -43,9 +43,10 @@ class CommandProcess:
     def open(self) -> None:
         script = self._job.script
         if script.torch_version != installed_torch().version:
-            sys.exit(
-                f"memkit: {sys.executable} has torch {torch.__version__}, but memkit was started "
-                f"with {script.torch_version}; install memkit there, and run it from there"
+            raise UnsupportedError(
+                f"{sys.executable} has torch {torch.__version__}, but memkit was started with "
+                f"{script.torch_version}; "
+                f"install memkit there, and run `{sys.executable} -m memkit run ...`"
             )
         if sys.platform == "linux" and os.getsid(0) == self._pid:
             end_with_parent()  # a kill of the caller's process group would miss it
@@ -73,6 +74,8 @@ class CommandProcess:
         except UnsupportedError as refusal:  # raised here, it would be the script's own failure
             self._why_not_counting = refusal
             finding_steps.close()
+        except Exception as error:
+            session.blame_memkit(error)
 
     def _stop(self) -> None:
         self._report(None, was_stopped=True)
@@ -90,6 +93,8 @@ class CommandProcess:
             observed = session.stop_counting()
         except UnsupportedError as refusal:
             return session.fail(refusal)
+        except Exception as failure:
+            return session.blame_memkit(failure, waits=was_stopped)
         session.finish(self._steps.caveats(observed, was_stopped), was_stopped)
 
     def _after_fork(self) -> None:

@@ -101,8 +101,8 @@ def _time_steps(session: Session, loop: Loop) -> None:
 def _set_up(workload: Any, session: Session) -> Step:
     device, on_null = session.device, session.function_on_null
     is_users = not isinstance(workload, Case) or is_a_function(workload.model)
-    if on_null and is_users:  # it may write files
-        on_null.checkpoints.add_kernel_guard()
+    if is_users:
+        session.guard_users_code()
     if isinstance(workload, Case):
         if workload.world_size > 1:
             session.play_lone_rank()

@@ -30,6 +30,8 @@ from memkit.worker.session import Session, process_device
 def prepare(backend: str) -> Device:
     """All that does not depend on the job. It leaves CUDA alone, so the process can still fork."""
     import_compiler()
+    if sys.platform == "linux":  # which each function's guard would import again
+        importlib.import_module("memkit.sandbox.entering")
     return process_device(backend)
 
 

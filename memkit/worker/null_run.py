@@ -22,7 +22,6 @@ from memkit.probes.events import (
 )
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.sandbox.checkpoints import CheckpointGuard
-from memkit.sandbox.record import Moment
 
 _MOST_CHECKSUMMED = 256 * MIB
 _UNREAD = Caveat(
@@ -64,18 +63,11 @@ class CommandOnNull:
     def __init__(
         self, device: NullDevice, events: Events, folder: JobFolder, real_weights: bool
     ) -> None:
-        self._runtime, self._log, self._events, self._folder = (
-            device.runtime,
-            device.log,
-            events,
-            folder.path,
-        )
+        self._runtime, self._log, self._events = device.runtime, device.log, events
         self.stand_ins = None if real_weights else folder.stand_ins
-        self._moments: set[Moment] = set()
-        self._has_skipped_a_file = False
+        self._has_skipped_a_file = self._has_made_up_weights = False
         self._mapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._host = None if real_weights else HostWeights(device.runtime, self._note_zeros)
-        self._log.on_made_up_value = lambda: self._note(Moment.MADE_UP_VALUE)
         self._log.on_download = self._note_weights
         patches.ZIP_CHECKSUMS.apply(self._wants_checksums)
         adapt_launchers()
@@ -87,14 +79,8 @@ class CommandOnNull:
     def provide_cards(self, count: int) -> None:
         provide_cards(count)
 
-    def _note(self, moment: Moment) -> None:
-        if moment not in self._moments:
-            self._moments.add(moment)
-            moment.note(self._folder)
-
     def _note_weights(self) -> None:
-        self._note(Moment.MADE_UP_VALUE)
-        self._note(Moment.MADE_UP_WEIGHTS)
+        self._has_made_up_weights = True
 
     def note_unread_file(self) -> None:
         self._has_skipped_a_file = True
@@ -123,5 +109,5 @@ class CommandOnNull:
 
     def _wants_checksums(self, wanted: Callable[[], bool]) -> bool:
         """A checksum would read every page of a large model. torch.load never checks it."""
-        is_made_up = Moment.MADE_UP_WEIGHTS in self._moments
+        is_made_up = self._has_made_up_weights
         return wanted() and not is_made_up and torch.cuda.memory_allocated() < _MOST_CHECKSUMMED

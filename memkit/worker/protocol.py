@@ -19,7 +19,7 @@ from memkit.records.attribution import AtOom, Attribution, Finding
 from memkit.records.case import Case
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.command import Command
-from memkit.records.measurement import Coverage, Observed, OtherMemory, PhasePeaks, Status
+from memkit.records.measurement import Coverage, HeldBack, Observed, OtherMemory, PhasePeaks, Status
 from memkit.records.work import StepTrace
 
 WORKER_VARIABLE = "MEMKIT_WORKER"  # set in every measured process
@@ -59,7 +59,8 @@ class Script:
     steps: int | None = None  # it is ended after so many
     warmup: int = 1
     torch_version: str = field(default_factory=lambda: installed_torch().version)  # the caller's
-    keep_logs: bool = True  # a search leaves none of its many runs' files
+    keeps_files: bool = True  # for reading; a search keeps none of its many runs'
+    is_repeated: bool = False  # as for advice
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,11 @@ class Job:
 
     @property
     def is_sandboxed(self) -> bool:
-        """So that nothing that it writes is real, and it may be repeated."""
-        return self.command is not None and self.backend.capabilities.makes_values_up
+        """Any command is but the user's real job: one that runs to its end, and really computes."""
+        if self.command is None:
+            return False
+        is_a_trial = self.script.steps is not None or self.script.is_repeated
+        return is_a_trial or self.backend.capabilities.makes_values_up
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,8 @@ class Result:
     finished_steps: int = 0
     allocator_settings: Mapping[str, str] | None = None  # as they were when the device started
     at_oom: AtOom | None = None
+    versions: Mapping[str, str] | None = None  # of the packages that it has imported
+    python: str | None = None
     applications: tuple[Application, ...] = ()  # of the job's changes
     # Of a process under a command:
     pid: int = 0
@@ -142,6 +148,7 @@ class Result:
     oom_in_last_step: str | None = None  # caught; but only the caller sees the exit status
     # Added by the caller:
     ranks: tuple[Result, ...] = ()  # of a command: those that ran, in their order
+    held_back: HeldBack | None = None
     coverage: Coverage | None = None
     exit_status: int = 0
     need: MemoryFigures | None = None  # after an OOM: the figures on a card without a limit

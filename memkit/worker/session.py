@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import sys
 import threading
 import time
@@ -15,9 +16,9 @@ import torch
 from memkit.backends.capabilities import capabilities_of
 from memkit.backends.devices import CpuDevice, CudaDevice, Device
 from memkit.backends.extensions import OPERATOR_LOG
-from memkit.backends.installed import allocator_settings
+from memkit.backends.installed import allocator_settings, imported_versions
 from memkit.backends.null.device import NullDevice
-from memkit.common.errors import UnsupportedError
+from memkit.common.errors import UnsupportedError, own_failure
 from memkit.common.job_folder import JobFolder
 from memkit.common.processes import end_process, flush_output
 from memkit.common.writing import says_disk_is_full
@@ -31,9 +32,11 @@ from memkit.probes.hooks import TorchEvents
 from memkit.probes.observer import Observer
 from memkit.probes.rss import RssSampler
 from memkit.probes.work.counter import WorkCounter
-from memkit.records.attribution import AtOom
+from memkit.records.attribution import AtOom, package_of
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Observed
+from memkit.sandbox.function_guard import guard_function
+from memkit.sandbox.policy import Policy, allowed_hosts
 from memkit.worker import stalls
 from memkit.worker.changes import Changes
 from memkit.worker.failures import describe_failure, extension_advice, where_it_was_raised
@@ -75,12 +78,14 @@ class Session:
     def __init__(self, job: Job, folder: JobFolder, device: Device) -> None:
         self.job, self.device, self._folder = job, device, folder
         self.finished_steps = 0
-        self.events = TorchEvents()
+        self.events = TorchEvents(self.blame_memkit)
         self.null = device if isinstance(device, NullDevice) else None
         self.function_on_null: FunctionOnNull | None = None
         self.observer: Observer | None = None
         self._is_script = job.command is not None
-        self._libraries = Process()
+        self._libraries = Process(guards_files=job.is_sandboxed)
+        self._libraries.sandbox = folder if job.is_sandboxed or not job.command else None
+        self._has_guard = False
         self._rank: LoneRank | None = None
         self._caveat_sources: list[Callable[[], list[Caveat]]] = [lambda: self._libraries.caveats]
         self._recording: Recording | None = None
@@ -119,6 +124,13 @@ class Session:
             self._libraries.trial = self._changes = Changes(self.events, self.job.changes)
         for library in libraries():
             library.install(self._libraries)
+
+    def guard_users_code(self) -> None:
+        """Before a function of the user's is called."""
+        if sys.platform == "linux" and not self._has_guard:
+            self._has_guard, on_null = True, self.function_on_null
+            policy = Policy(self._folder.path, self._folder.journal, allowed_hosts((), os.environ))
+            guard_function(policy, on_null.checkpoints.since if on_null else None)
 
     def play_lone_rank(self, objects: ObjectExchange | None = None) -> None:
         """From now on a process group has no other members."""
@@ -274,11 +286,19 @@ class Session:
         at_oom = where_it_was_raised(error) if status == "oom" else None
         self._write(Result(status, message, at_oom=at_oom, was_idle=was_idle), caveats)
 
+    def blame_memkit(self, error: Exception, waits: bool = True) -> None:
+        if not self.device.is_out_of_memory(error):
+            self._end_at_once(Result("error", own_failure(error)), waits)
+
     def _stop_for_good(self, error: UnsupportedError) -> None:
-        """The workload gets no exception, which it could catch."""
+        self._end_at_once(Result("unsupported", str(error)))
+
+    def _end_at_once(self, result: Result, waits: bool = True) -> None:
+        """The workload gets no exception, which it could catch, or be blamed for."""
         self._used_device = True  # so that no other process's figures are taken instead
-        self._write(Result("unsupported", str(error), ends_command=True))
-        self.wait_to_be_ended() if self._is_script else end_process(0)
+        self._write(replace(result, ends_command=True))
+        if waits and os.getpid() == self._pid:
+            self.wait_to_be_ended() if self._is_script else end_process(0)
 
     def wait_to_be_ended(self) -> NoReturn:
         """If this process ended by itself, a launcher or a shell would go on to other things."""
@@ -305,6 +325,8 @@ class Session:
             finished_steps=self.finished_steps,
             allocator_settings=self._found.allocator_settings,
             applications=self._changes.applications() if self._changes else (),
+            versions=imported_versions(_packages_with_memory(result.memory)),
+            python=platform.python_version(),
             pid=self._pid,
             used_device=self._used_device,
         )
@@ -358,6 +380,12 @@ class Session:
             finally:
                 if not self._is_script:  # a command is ended as a whole, by the caller
                     end_process(TIMEOUT_STATUS)
+
+
+def _packages_with_memory(memory: MemoryFigures | None) -> list[str]:
+    attribution = memory.attribution if memory else None
+    peaks = filter(None, (attribution.peak, attribution.steady)) if attribution else ()
+    return sorted({package_of(line.file) for alive in peaks for line in alive.library_lines})
 
 
 def _with_true_phases(memory: MemoryFigures, observed: Observed) -> MemoryFigures:

@@ -69,13 +69,12 @@ class CaveatLog:
         self.made_up_on_host = False  # so any CPU tensor may hold made-up values
         self.made_up_reads = 0
         self.has_unread_weights = False  # so zeros that are moved to the device may be such
-        self.on_made_up_value: Callable[[], None] = lambda: None
         self.on_download: Callable[[], None] = lambda: None  # of what may be weights
 
     def add_made_up_read(self) -> None:
         if _is_only_stored():
             self.made_up_reads += 1
-            return self.on_made_up_value()
+            return
         site = running_site()
         if site and re.search(r"\bassert", linecache.getline(site.file, site.number)):
             message = "this assertion was decided by a made-up value, so it has checked nothing"
@@ -128,7 +127,6 @@ class CaveatLog:
             CaveatKind.UNCHECKED_ASSERTION,
         ):
             self.made_up_reads += 1
-            self.on_made_up_value()
         site, innermost = running_sites()
         if site is None or authorship(site.file) != USER:  # autograd's thread has no user's frames
             forward = forward_origin().site

@@ -1,18 +1,16 @@
 """Makes one Result out of what a job's processes have left, even if that is nothing."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from pathlib import Path
 
+from memkit.common.errors import own_failure
 from memkit.common.job_folder import JobFolder
 from memkit.common.processes import describe_exit
 from memkit.common.writing import full_disk_advice, is_disk_full, says_disk_is_full
 from memkit.records.caveats import Caveat, CaveatKind, Effect
 from memkit.records.measurement import Coverage, Ending
-from memkit.sandbox.settling import HeldBack
 from memkit.worker.protocol import (
     TIMEOUT_STATUS,
     Job,
@@ -20,8 +18,6 @@ from memkit.worker.protocol import (
     partial_peak,
     timeout_advice,
 )
-
-_MOST_PATHS = 12
 
 
 class Cause(Enum):
@@ -156,38 +152,12 @@ def _with_every_chosen_rank(job: Job, results: list[Result]) -> list[Result]:
     ]
 
 
-def held_back_caveats(held: HeldBack, directory: str) -> list[Caveat]:
-    def listed(paths: Sequence[Path]) -> str:
-        names = [str(path).removeprefix(os.path.join(directory, "")) for path in paths]
-        more = f" and {len(names) - _MOST_PATHS:,} more" if len(names) > _MOST_PATHS else ""
-        return ", ".join(names[:_MOST_PATHS]) + more
-
-    fix = "--allow-writes DIR makes changes beneath DIR real"
-    messages = (
-        (
-            CaveatKind.CHECKPOINT,
-            held.weights,
-            "values are made up here, so new weights were held back",
-        ),
-        (CaveatKind.HELD_BACK, held.changes, "changes to earlier files were held back"),
-        (CaveatKind.HELD_BACK, held.refused, "changes to earlier files were refused"),
-    )
-    caveats = [
-        Caveat(kind, f"{message}: {listed(paths)}; {fix}", count=len(paths))
-        for kind, paths, message in messages
-        if paths
-    ]
-    return caveats + [
-        Caveat(CaveatKind.HELD_BACK, f"could not write {each}") for each in held.failures
-    ]
-
-
 def missing_result(job: Job, folder: JobFolder, exit_code: int, timed_out: bool) -> Result:
     """For a process that ended without writing one."""
     if timed_out and job.timeout is not None:
         return Result("timeout", f"no result after {job.timeout:g} s; {timeout_advice(job)}")
     if is_disk_full(folder.path):
-        return _no_room()
+        return no_room()
     if job.command:
         if exit_code == 0:  # a shell or a launcher has gone on without it
             return Result("crashed", "a process that used the GPU was killed, and left no figure")
@@ -198,9 +168,12 @@ def missing_result(job: Job, folder: JobFolder, exit_code: int, timed_out: bool)
 
 def unstarted_result(error: Exception) -> Result:
     if says_disk_is_full(error):
-        return _no_room()
-    return Result("error", f"no worker could be started: {error}")
+        return no_room()
+    is_expected = isinstance(error, OSError)
+    return Result(
+        "error", f"no worker could be started: {error}" if is_expected else own_failure(error)
+    )
 
 
-def _no_room() -> Result:
+def no_room() -> Result:
     return Result("error", full_disk_advice(tempfile.gettempdir(), "TMPDIR"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,22 +14,37 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, cast
 
 import psutil
 
 from memkit.backends.selection import Backend
 from memkit.common.job_folder import JOB_VARIABLE, JobFolder, write_pickle
 from memkit.common.processes import kill_tree
-from memkit.records.caveats import Caveat
-from memkit.records.command import Command
-from memkit.run.launch.combining import Cause, Ended, combine, held_back_caveats, unstarted_result
+from memkit.common.words import printable
+from memkit.common.writing import is_disk_full
+from memkit.integrations import Holds
+from memkit.records.command import ANY_HOST, Command
+from memkit.records.measurement import HeldBack, headline
+from memkit.run.launch.combining import (
+    Cause,
+    Ended,
+    combine,
+    no_room,
+    unstarted_result,
+)
 from memkit.run.launch.command_line import command_line
 from memkit.run.launch.environment import helper_variables
 from memkit.run.launch.host_memory import HostMemory
-from memkit.sandbox.caches import view_for
-from memkit.sandbox.record import VIEW_VARIABLE, Protection, View, read_journal
-from memkit.sandbox.settling import HeldBack, settle
+from memkit.sandbox import holding_back
+from memkit.sandbox.policy import (
+    SANDBOX_VARIABLE,
+    Policy,
+    Protection,
+    allowed_hosts,
+    cache_folders,
+    read_journal,
+)
 from memkit.worker.protocol import (
     GRACE_SECONDS,
     Job,
@@ -39,36 +54,43 @@ from memkit.worker.protocol import (
 
 if sys.platform == "linux":
     from memkit.sandbox import supervisor
-    from memkit.sandbox.clearing import VIEW_FILE, remove_job_folder
-else:
-    from shutil import rmtree as remove_job_folder
 
 _POLL_SECONDS = 0.02
 
 
 class CommandLauncher:
-    """The files of its first run stay out of the user's folders until `close`."""
-
     def __init__(self, job: Job) -> None:
         """Raises ValueError if the command cannot start."""
-        self._job, self._inherited = job, dict(os.environ)
-        command_line(job.script.command, job.backend, self._inherited)
-        allowed_folders(job)
-        self._first: Execution | None = None
-        self._held_back: HeldBack | None = None
+        self._inherited, command = dict(os.environ), job.script.command
+        command_line(command, job.backend, self._inherited)
+        hosts, allowed = allowed_hosts(command.allow_network, self._inherited), allowed_folders(job)
+        is_open = Path("/") in allowed and ANY_HOST in hosts
+        if job.is_sandboxed and sys.platform != "linux" and not is_open:
+            raise ValueError(
+                "a run that memkit cuts short or repeats needs its sandbox, which needs Linux; to "
+                "let it write for real, pass --allow-writes / --allow-network all"
+            )
+        self.shares_files = bool(allowed)
         self._running: list[Execution] = []
-        self._is_killed = False
-
-    @property
-    def shares_files(self) -> bool:
-        return self._held_back is not None or bool(self._job.script.command.allow_writes)
+        self._is_killed = self._has_started = False
 
     def start(self, job: Job, on_result: Callable[[Result], None]) -> None:
-        execution = Execution(job, self._inherited)
-        self._first = self._first or execution
-        work = threading.Thread(target=lambda: on_result(self._run(execution)), daemon=True)
-        work.name = "memkit-command"
-        work.start()
+        keeps_files, self._has_started = job.script.keeps_files and not self._has_started, True
+        execution = Execution(job, self._inherited, keeps_files)
+        self._running.append(execution)
+        if self._is_killed:
+            execution.kill()
+
+        def work() -> None:
+            try:
+                result = execution.run()
+            except Exception as error:  # or whoever waits would do so for ever
+                result = unstarted_result(error)
+            self._running.remove(execution)
+            self.shares_files |= execution.protection is Protection.GUARD
+            on_result(result)
+
+        threading.Thread(target=work, name="memkit-command", daemon=True).start()
 
     def pass_on(self, number: signal.Signals) -> None:
         for execution in list(self._running):
@@ -79,66 +101,33 @@ class CommandLauncher:
         for execution in list(self._running):
             execution.kill()
 
-    def close(self) -> list[Caveat]:
-        if self._first is None:
-            return []
-        keeps_logs = self._job.script.keep_logs
-        with self._first:
-            held = self._held_back or self._first.settle(keeps_logs)
-        return held_back_caveats(held, self._job.directory) if keeps_logs else []
-
-    def _run(self, execution: Execution) -> Result:
-        keeps_logs = self._job.script.keep_logs
-        try:
-            execution.start()
-            self._running.append(execution)
-            if self._is_killed:
-                execution.kill()
-            result = execution.wait()
-            self._running.remove(execution)
-            # Under an overlay a rerun finds the folder as the first run did. Without one it finds
-            # that run's logs, and so has to leave its own.
-            if execution is not self._first:
-                with execution:
-                    execution.settle(keeps_logs and self._held_back is not None)
-            elif execution.protection is Protection.GUARD:
-                self._held_back = execution.settle(keeps_logs)
-            return result
-        except Exception as error:  # or whoever waits would do so for ever
-            execution.__exit__()
-            return unstarted_result(error)
-
 
 class Execution:
     """One run of a command."""
 
-    def __init__(self, job: Job, inherited: Mapping[str, str]) -> None:
-        self._job, self._inherited = job, inherited
+    def __init__(self, job: Job, inherited: Mapping[str, str], keeps_files: bool = False) -> None:
+        self._job, self._inherited, self._keeps_files = job, inherited, keeps_files
         self._process: subprocess.Popen[bytes] | None = None
-        self._clearer: subprocess.Popen[bytes] | None = None
-        self._view: View | None = None
         self._was_killed = False
-        self._undo = ExitStack()
+        self.protection: Protection | None = None
 
-    def __enter__(self) -> Self:
-        return self
+    def run(self) -> Result:
+        """Nothing of it is left afterwards, whatever happens."""
+        self._held_back: HeldBack | None = None
+        with ExitStack() as self._undo:
+            self._start()
+            result = self._wait()
+        return replace(result, held_back=self._held_back)
 
-    def __exit__(self, *exception: object) -> None:
-        with self._undo:
-            if self._process is not None and self._process.poll() is None:
-                self.kill()
-                self._process.wait()
-            self.settle(keep_logs=False)
-
-    def start(self) -> None:
+    def _start(self) -> None:
         job = self._job
         words, variables = command_line(job.script.command, job.backend, self._inherited)
         self.folder = JobFolder(Path(tempfile.mkdtemp(prefix="memkit-")).resolve())
-        self._undo.callback(self._remove_folder)
+        self._undo.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
         self._started = time.monotonic()
         write_pickle(self.folder.job, replace(job, started=time.time()))
         variables[JOB_VARIABLE] = str(self.folder.path)
-        options: dict[str, Any] = {"cwd": self._job.directory}
+        options: dict[str, Any] = {"cwd": job.directory}
         if not job.has_terminal:
             output: IO[bytes] = self._undo.enter_context(self.folder.output.open("ab"))
             options |= {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
@@ -147,8 +136,76 @@ class Execution:
             self._process = self._start_supervisor(words, variables, options)
         else:
             self._process = subprocess.Popen(words, env=variables, **options)
+        self._undo.callback(self._process.wait)
+        self._undo.callback(self.kill)
+        if self._was_killed:
+            self.kill()
 
-    def wait(self) -> Result:
+    def _start_supervisor(
+        self, words: list[str], variables: dict[str, str], options: dict[str, Any]
+    ) -> subprocess.Popen[bytes]:
+        assert sys.platform == "linux"
+        own, python = helper_variables(self._inherited), [sys.executable, "-P", "-m"]
+        # A shell waits for the end of its input, which comes early only if the caller is killed.
+        clearing = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *python, holding_back.__name__]
+        quiet = dict.fromkeys(("stdout", "stderr"), cast(Any, subprocess.DEVNULL))
+        clearer = subprocess.Popen(
+            [*clearing, str(self.folder.path)],
+            stdin=subprocess.PIPE,
+            env=own,
+            start_new_session=True,
+            **quiet,
+        )
+        self._undo.callback(clearer.communicate)
+        self._undo.callback(clearer.kill)
+        policy = self._make_policy(variables) if self._job.is_sandboxed else None
+        assert clearer.stdin is not None
+        lifeline, is_on_null = (
+            clearer.stdin.fileno(),
+            self._job.backend.capabilities.makes_values_up,
+        )
+        order = supervisor.Order(words, variables, policy, is_on_null, os.getpid(), lifeline)
+        write_pickle(self.folder.order, order)
+        # It starts with these blocked, so that none can end it before it listens.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.HEARD)
+        try:
+            words = [*python, supervisor.__name__, str(self.folder.path)]
+            return subprocess.Popen(words, env=own, pass_fds=[lifeline], **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def _make_policy(self, variables: dict[str, str]) -> Policy:
+        job, command = self._job, self._job.script.command
+        for sentence in holding_back.clear_killed_runs():
+            print(f"memkit: {printable(sentence)}", file=sys.stderr, flush=True)
+        for folder in (allowed := allowed_folders(job)):
+            folder.mkdir(parents=True, exist_ok=True)  # only one that exists can be left out
+        journal, lock = holding_back.new_journal()
+        self._undo.callback(Path(lock.lock_file).unlink, missing_ok=True)
+        self._undo.callback(lock.release)
+        policy = Policy(
+            self.folder.path,
+            journal,
+            allowed_hosts(command.allow_network, self._inherited),
+            (
+                *allowed,
+                *cache_folders(Holds.KERNELS, variables, job.directory),
+                journal.parent.resolve(),
+            ),
+            tuple(cache_folders(Holds.DOWNLOADS, variables, job.directory)),
+        )
+        self._undo.callback(self._hold_back, journal)
+        policy.note(policy)
+        variables[SANDBOX_VARIABLE] = str(self.folder.path)
+        return policy
+
+    def _hold_back(self, journal: Path) -> None:
+        self.protection = next(
+            (e for e in read_journal(journal) if isinstance(e, Protection)), None
+        )
+        self._held_back = holding_back.hold_back(journal, self._keeps_files)
+
+    def _wait(self) -> Result:
         assert self._process is not None
         host = HostMemory() if self._job.backend.capabilities.plays_cards else None
         ending, refusal = Cause.EXITED, None
@@ -189,22 +246,6 @@ class Execution:
         else:
             kill_tree(self._process.pid)
 
-    @property
-    def protection(self) -> Protection | None:
-        entries = read_journal(self.folder.path) if self._view else []
-        return next((entry for entry in entries if isinstance(entry, Protection)), None)
-
-    def settle(self, keep_logs: bool) -> HeldBack:
-        """Only the first call does anything."""
-        view, self._view = self._view, None
-        if view is None or sys.platform != "linux":
-            return HeldBack()
-        was_cut_short = self._was_killed or bool(self._process and self._process.returncode < 0)
-        try:
-            return settle(view, keep_logs, was_cut_short)
-        finally:
-            (self.folder.path / VIEW_FILE).unlink(missing_ok=True)
-
     def _why_to_end(self, results: list[Result]) -> Cause:
         timeout = self._job.timeout
         if timeout is not None and time.monotonic() - self._started > timeout + GRACE_SECONDS:
@@ -221,8 +262,13 @@ class Execution:
         return Cause.STEPS_MADE
 
     def _why_it_could_not_run(self, results: list[Result]) -> Result | None:
-        if self.folder.unstarted.exists():
-            return Result("error", self.folder.unstarted.read_text())
+        is_supervised = (
+            sys.platform != "linux" or self.folder.supervised.exists() or self._was_killed
+        )
+        if reason := self.folder.refusal() or (
+            not is_supervised and _supervisors_failure(self.folder)
+        ):
+            return no_room() if is_disk_full(self.folder.path) else Result("error", reason)
         remote = self.folder.refused_program()
         if remote is None or any(result.used_device for result in results):
             return None
@@ -233,49 +279,6 @@ class Execution:
             "command that the first node runs, with its number of nodes and a node rank of 0",
         )
 
-    def _start_supervisor(
-        self, words: list[str], variables: dict[str, str], options: dict[str, Any]
-    ) -> subprocess.Popen[bytes]:
-        assert sys.platform == "linux"
-        if self._job.is_sandboxed:
-            for folder in (
-                allowed := allowed_folders(self._job)
-            ):  # only one that exists can be left out of an overlay
-                folder.mkdir(parents=True, exist_ok=True)
-            self._view = view_for(self.folder.path, allowed, variables, self._job.directory)
-            (self.folder.path / VIEW_FILE).write_bytes(pickle.dumps(self._view))
-            variables[VIEW_VARIABLE] = str(self.folder.path)
-        own = helper_variables(self._inherited)
-        # A shell waits for the end of its input, which comes early only if the caller is killed.
-        clearing = 'read _; exec "$0" -P -m memkit.sandbox.clearing "$1"'
-        self._clearer = subprocess.Popen(
-            ["/bin/sh", "-c", clearing, sys.executable, self.folder.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd=self._job.directory,
-            env=own,
-            start_new_session=True,
-        )
-        assert self._clearer.stdin is not None
-        lifeline = self._clearer.stdin.fileno()
-        order = supervisor.Order(words, variables, self._view, os.getpid(), lifeline)
-        write_pickle(self.folder.order, order)
-        # It starts with these blocked, so that none can end it before it listens.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.HEARD)
-        try:
-            words = [sys.executable, "-P", "-m", supervisor.__name__, str(self.folder.path)]
-            return subprocess.Popen(words, env=own, pass_fds=[lifeline], **options)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    def _remove_folder(self) -> None:
-        with suppress(OSError):
-            remove_job_folder(self.folder.path)
-        if self._clearer is not None:
-            self._clearer.kill()
-            self._clearer.communicate()
-
 
 def allowed_folders(job: Job) -> list[Path]:
     names = job.script.command.allow_writes
@@ -283,7 +286,7 @@ def allowed_folders(job: Job) -> list[Path]:
     for name, folder in zip(names, folders, strict=True):
         if not name or (folder.exists() and not folder.is_dir()):
             raise ValueError(f"--allow-writes takes a folder, and {name!r} is none")
-    return folders
+    return [folder.resolve() for folder in folders]
 
 
 def _is_running(pid: int) -> bool:
@@ -292,14 +295,17 @@ def _is_running(pid: int) -> bool:
     return False
 
 
-def describe_protection(backend: Backend) -> str:
-    """What keeps a command from changing files here, as found by running one."""
-    with Execution(Job(Script(Command(["/bin/sh", "-c", ":"])), backend), os.environ) as execution:
-        execution.start()
-        message, protection = execution.wait().message, execution.protection
-        is_refused = protection is None or execution.folder.unstarted.exists()
+def _supervisors_failure(folder: JobFolder) -> str:
     return (
-        message or ""
-        if is_refused or not protection
-        else f"safe from a command on null: {protection.value}"
+        "memkit itself failed before it started the command; please report "
+        f"this\n{folder.last_output()}"
     )
+
+
+def describe_protection(backend: Backend) -> str:
+    """What keeps a command from changing anything here, as found by running one."""
+    execution = Execution(Job(Script(Command(["/bin/sh", "-c", ":"])), backend), os.environ)
+    result = execution.run()
+    if execution.protection is None or result.status == "error":
+        return headline(result.message)
+    return f"a command's requests are guarded, and {execution.protection.value}"

@@ -1,5 +1,6 @@
 """Turns a Command into the words that start it."""
 
+import itertools
 import os
 import re
 import shlex
@@ -30,6 +31,13 @@ def command_line(
         _check_world_size(command.world_size, backend, {**inherited, **assigned}, has_launcher)
     variables = command_variables(command, backend, inherited, assigned, has_launcher)
     words = _executable(words, variables["PATH"])
+    options = itertools.takewhile(lambda word: re.fullmatch(r"-[A-Za-z]+", word), words[1:])
+    if Path(words[0]).name.startswith("python") and (
+        flag := next((w for w in options if re.match(r"-[bBdOPqsuv]*[IES]", w)), None)
+    ):
+        raise ValueError(
+            f"memkit cannot join a Python that is started with {flag}; run the command without it"
+        )
     if command.world_size is None or has_launcher:  # that has its own settings
         return words, variables
     if not backend.capabilities.makes_values_up:
@@ -42,14 +50,15 @@ def command_line(
 
 def _executable(words: list[str], search_path: str) -> list[str]:
     first = words[0]
+    python = _python(search_path)
     if first.startswith("-"):  # as `-m package`
-        return [sys.executable, *words]
+        return [python, *words]
     if os.path.isfile(first):
-        return [*_interpreter(Path(first)), *words[1:]]
+        return [*_interpreter(Path(first), python), *words[1:]]
     if shutil.which(first, path=search_path):
         return words
     if os.path.isfile(os.path.join(first, "__main__.py")):
-        return [sys.executable, "--", *words]
+        return [python, "--", *words]
     if os.path.isdir(first):
         raise ValueError(f"{first} is a folder; name the script in it")
     if len(words) == 1 and " " in first:
@@ -58,23 +67,41 @@ def _executable(words: list[str], search_path: str) -> list[str]:
     raise ValueError(f"there is no script or program {first}; {hint}")
 
 
-def _interpreter(file: Path) -> list[str]:
-    """With the file's own name. Unless it says otherwise, it is for memkit's own Python."""
+def _python(search_path: str) -> str:
+    """For a script that is named alone: the shell's, if the shell has found `memkit` too.
+
+    Whoever names memkit by its path, or calls it from Python, has chosen its Python with that.
+    """
+    typed = shutil.which("memkit")
+    if typed is not None and os.path.abspath(typed) == os.path.abspath(sys.argv[0]):
+        return shutil.which("python", path=search_path) or sys.executable
+    return sys.executable
+
+
+def _interpreter(file: Path, python: str) -> list[str]:
+    """With the file's own name. Unless it says otherwise, it is for that Python."""
     try:
         with file.open("rb") as opened:
             first_line = opened.readline(256)
     except OSError as error:
         raise ValueError(f"cannot read {file}: {error.strerror}") from None
     named = shlex.split(os.fsdecode(first_line[2:])) if first_line.startswith(b"#!") else []
+    if (
+        named
+        and Path(named[0]).name.startswith("python")
+        and os.access(file, os.X_OK)
+        and os.path.exists(named[0])
+    ):
+        return [*named, "--", str(file)]  # as `./train.py` would run
     if file.suffix in _PYTHON_SUFFIXES or any(word.startswith("python") for word in named):
-        return [sys.executable, "--", str(file)]
+        return [python, "--", str(file)]
     if first_line.startswith(b"\x7fELF") or file.suffix == ".exe":
         return [str(file.absolute())]
     if named and os.path.exists(named[0]):
         return [*named, str(file)]
     if file.suffix in (".sh", ".bash", ".slurm", ".sbatch"):
         return [shutil.which("bash") or "sh", str(file)]
-    return [sys.executable, "--", str(file)]
+    return [python, "--", str(file)]
 
 
 def _check_world_size(
@@ -92,8 +119,9 @@ def _check_world_size(
 
 
 def _under_torchrun(words: list[str], options: list[str]) -> list[str]:
-    if words[0] == sys.executable:
-        words = [sys.executable, "-u", *words[1:]]
+    python = words[0] if Path(words[0]).name.startswith("python") else sys.executable
+    if words[0] == python:
+        words = [python, "-u", *words[1:]]
     # The "--" keeps torchrun from taking the script's options for short forms of its own.
-    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run"]
+    torchrun = [python, "-P", "-m", "torch.distributed.run"]
     return [*torchrun, *options, "--no-python", "--", *words]

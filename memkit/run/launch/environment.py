@@ -6,13 +6,16 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
+import psutil
+
 import memkit.worker
 from memkit.backends.extensions import OPERATOR_LOG
 from memkit.backends.installed import installed_torch
 from memkit.backends.null.build import NVML, RUNTIME
 from memkit.backends.null.runtime import COUNT_VARIABLE, FOLDER_VARIABLE, OWNER_VARIABLE
 from memkit.backends.selection import Backend
-from memkit.common.job_folder import JOB_VARIABLE, KEPT_PREFIX
+from memkit.common.cache import cache_root
+from memkit.common.job_folder import JOB_VARIABLE, KEPT_PREFIX, PATH_VARIABLE
 from memkit.distributed import ranks
 from memkit.records.command import Command
 from memkit.worker.protocol import WORKER_VARIABLE
@@ -35,9 +38,7 @@ def worker_variables(backend: Backend, inherited: Mapping[str, str]) -> dict[str
     variables = {k: v for k, v in inherited.items() if k not in _VOLATILE_VARIABLES}
     # The order of a set of strings can decide the order of allocations.
     variables.setdefault("PYTHONHASHSEED", "0")
-    own_path = variables.get("PYTHONPATH", "").split(os.pathsep)
-    path = [str(STARTUP_FOLDER), *own_path, *_folders_outside_python()]
-    variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, path)))
+    variables = _with_this_memkit(variables)
     variables[WORKER_VARIABLE] = "1"
     if backend.library is not None:
         return preload_environment(backend.library, variables)
@@ -53,9 +54,10 @@ def command_variables(
 ) -> dict[str, str]:
     """`assigned` are those in front of the command, as in `SEED=1 python train.py`."""
     variables = worker_variables(backend, inherited)
-    # So that `.venv/bin/memkit run torchrun ...` finds the torchrun and the Python beside it.
-    folders, own = os.get_exec_path(variables), sysconfig.get_path("scripts")
-    variables["PATH"] = os.pathsep.join(folders if own in folders else [own, *folders])
+    variables["PATH"] = _search_path(variables)
+    if not (installed_torch().folder / "__pycache__").exists():
+        # As uv installs it. Each sandboxed run would compile torch again, and lose that.
+        variables.setdefault("PYTHONPYCACHEPREFIX", str(cache_root() / "bytecode"))
     variables[KEPT_PREFIX + "PYTHONPATH"] = str(STARTUP_FOLDER)
     if backend.library is None:
         return variables | dict(assigned)
@@ -79,8 +81,32 @@ def command_variables(
 
 def helper_variables(inherited: Mapping[str, str]) -> dict[str, str]:
     """For memkit's own helpers, which take no part in the job."""
-    variables = {name: value for name, value in inherited.items() if name != JOB_VARIABLE}
-    return variables | {"PYTHONPATH": str(STARTUP_FOLDER)}
+    return _with_this_memkit(
+        {name: value for name, value in inherited.items() if name != JOB_VARIABLE}
+    )
+
+
+def _with_this_memkit(variables: Mapping[str, str]) -> dict[str, str]:
+    """No package comes before those that Python would find without memkit."""
+    path = dict.fromkeys([str(STARTUP_FOLDER), *variables.get("PYTHONPATH", "").split(os.pathsep)])
+    added = [sys.executable, *_folders_outside_python()]
+    return {
+        **variables,
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        PATH_VARIABLE: os.pathsep.join(added),
+    }
+
+
+def _search_path(variables: Mapping[str, str]) -> str:
+    """The shell's. memkit's own programs come last, for `.venv/bin/memkit run torchrun ...`."""
+    folders, own = os.get_exec_path(variables), sysconfig.get_path("scripts")
+    # uvx has put them first, although the user has not activated that environment.
+    is_from_uvx = (
+        "UV" in variables and variables.get("VIRTUAL_ENV") != sys.prefix != sys.base_prefix
+    )
+    if is_from_uvx and folders[:1] == [own]:
+        del folders[0]
+    return os.pathsep.join(dict.fromkeys([*folders, own]))
 
 
 def _chosen_ranks(command: Command, variables: Mapping[str, str]) -> str:
@@ -123,8 +149,8 @@ def preload_environment(folder: Path, environment: Mapping[str, str]) -> dict[st
 
 
 def _folders_outside_python() -> list[str]:
-    """Where torch and memkit are, if a new process might not look there, as after `pip -t`."""
-    homes = installed_torch().folder.absolute().parent, _WORKER_PACKAGE.parents[1]
+    """Where memkit's packages are, if a new process might not look there, as after `pip -t`."""
+    homes = installed_torch().folder.absolute().parent, Path(psutil.__file__).parents[1]
     on_path = {Path(entry).absolute() for entry in sys.path}
     installed = sys.prefix, sys.base_prefix
     return [str(home) for home in homes if home in on_path and not str(home).startswith(installed)]

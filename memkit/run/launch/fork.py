@@ -19,10 +19,12 @@ from pathlib import Path
 
 from memkit.common.job_folder import JobFolder, write_pickle
 from memkit.common.processes import describe_exit, kill_tree
-from memkit.records.caveats import Caveat
+from memkit.records.measurement import HeldBack
 from memkit.run.launch.combining import missing_result
 from memkit.run.launch.environment import worker_variables
 from memkit.run.pool import shared_pool
+from memkit.sandbox.holding_back import refused_requests
+from memkit.sandbox.policy import allowed_hosts, read_journal
 from memkit.worker.protocol import Job, Result
 from memkit.worker.reports import Ended, Started, decode_report
 
@@ -42,7 +44,8 @@ class ForkLauncher:
     def __init__(self, job: Job) -> None:
         self._inherited, self._since = dict(os.environ), time.monotonic()
         self._variables = {job.backend.name: worker_variables(job.backend, self._inherited)}
-        start_method(self._inherited)  # a bad one raises here, and not in the pool
+        start_method(self._inherited)  # bad ones raise here, and not in the pool
+        allowed_hosts((), self._inherited)
         self._kills: list[Callable[[], None]] = []
 
     def start(self, job: Job, on_result: Callable[[Result], None]) -> None:
@@ -62,9 +65,6 @@ class ForkLauncher:
 
     def pass_on(self, number: signal.Signals) -> None:
         self.kill()
-
-    def close(self) -> list[Caveat]:
-        return []
 
     def _server_for(self, job: Job, variables: Mapping[str, str]) -> ServerConnection:
         """Preloads get a server of their own, so that no other workload depends on them."""
@@ -214,7 +214,9 @@ def _collect(job: Job, folder: JobFolder, report: Ended) -> Result:
     except Exception as error:
         return Result("error", f"the worker's result cannot be read: {error!r}", output=output)
     if results:
-        return replace(results[0], output=output)
+        requests = refused_requests(read_journal(folder.journal))
+        held_back = HeldBack(requests=requests) if requests else None
+        return replace(results[0], output=output, held_back=held_back)
     result = missing_result(job, folder, report.exit_code, report.timed_out)
     message = f"{result.message}\n{output[-_QUOTED_OUTPUT:]}".strip()
     return replace(result, message=message, output=output)

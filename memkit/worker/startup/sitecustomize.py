@@ -28,7 +28,17 @@ def _run_the_hidden_sitecustomize() -> None:
         sys.modules.setdefault("sitecustomize", ours)
 
 
+def _find_the_callers_packages() -> None:
+    """Last, and only in the caller's own Python."""
+    from memkit.common.job_folder import PATH_VARIABLE
+
+    python, *folders = os.environ.get(PATH_VARIABLE, "").split(os.pathsep)
+    if python == sys.executable:
+        sys.path += [folder for folder in folders if folder not in sys.path]
+
+
 _import_this_memkit()
+_find_the_callers_packages()
 try:
     _run_the_hidden_sitecustomize()
 finally:

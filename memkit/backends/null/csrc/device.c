@@ -20,6 +20,7 @@ static void read_profile(void) {
                         &card.blocks_per_multiprocessor, &card.shared_per_block,
                         &card.shared_per_multiprocessor, &card.l2_cache, &card.memory,
                         &card.context, card.name) != 11) {
+        null_refuse_if_in_a_job();
         fputs("memkit: CUDA was used before the null device was given a GPU profile\n", stderr);
         abort();
     }

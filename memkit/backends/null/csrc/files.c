@@ -1,4 +1,4 @@
-/* Helps a command along in its view of the file system (sandbox/). No file's safety rests
+/* Helps a command along in its sandbox (sandbox/). No file's safety rests
  * on this, since a program need not go through the C library. */
 #define _GNU_SOURCE
 #include "null.h"
@@ -16,9 +16,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static bool is_in_view;
+static bool is_in_sandbox;
 
-/* What these start runs on another host or outside the view, with real GPUs and real files. */
+/* What these start runs on another host or outside the sandbox, with real GPUs and real files. */
 static const char *const REMOTE[] = {"ssh",    "rsh",    "pdsh", "clush", "srun",
                                      "sbatch", "salloc", "qsub", "bsub",  "qrsh"};
 
@@ -35,9 +35,9 @@ static void refuse_to_reach_out(const char *folder) {
     }
 }
 
-__attribute__((constructor)) static void look_for_the_view(void) {
-    const char *folder = getenv("MEMKIT_VIEW");
-    if ((is_in_view = folder)) refuse_to_reach_out(folder);
+__attribute__((constructor)) static void look_for_the_sandbox(void) {
+    const char *folder = getenv("MEMKIT_SANDBOX");
+    if ((is_in_sandbox = folder)) refuse_to_reach_out(folder);
 }
 
 /* An overlay cannot rename a folder that it has not made, and each tree is a mount of its own.
@@ -49,8 +49,8 @@ static void spell_out(char *out, int folder, const char *path) {
 }
 
 int renameat2(int from_folder, const char *from, int to_folder, const char *to, unsigned flags) {
-    int result = syscall(SYS_renameat2, from_folder, from, to_folder, to, flags);
-    if (!result || errno != EXDEV || flags || !is_in_view) return result;
+    int result = TEMP_FAILURE_RETRY(syscall(SYS_renameat2, from_folder, from, to_folder, to, flags));
+    if (!result || errno != EXDEV || flags || !is_in_sandbox) return result;
     char source[PATH_MAX], target[PATH_MAX];
     spell_out(source, from_folder, from);
     spell_out(target, to_folder, to);
@@ -72,7 +72,7 @@ int rename(const char *from, const char *to) { return renameat2(AT_FDCWD, from, 
 /* Zeros are written as a hole. The file reads the same, and takes neither disk nor time. */
 
 static bool leave_a_hole(int file, const void *data, size_t size) {
-    if (size < LARGE_BUFFER || !is_in_view) return false;
+    if (size < LARGE_BUFFER || !is_in_sandbox) return false;
     struct stat status;
     if (fstat(file, &status) || !S_ISREG(status.st_mode) || fcntl(file, F_GETFL) & O_APPEND ||
         !memkit_null_is_zero(data, size))
@@ -92,7 +92,7 @@ ssize_t write(int file, const void *data, size_t size) {
 
 /* C++ streams write their buffer and a large block in one call, and go on after a short write. */
 ssize_t writev(int file, const struct iovec *parts, int count) {
-    if (count == 2 && is_in_view && memkit_null_is_zero(parts[1].iov_base, parts[1].iov_len)) {
+    if (count == 2 && is_in_sandbox && memkit_null_is_zero(parts[1].iov_base, parts[1].iov_len)) {
         ssize_t first = __write(file, parts[0].iov_base, parts[0].iov_len);
         if (first != (ssize_t)parts[0].iov_len) return first;
         ssize_t second = write(file, parts[1].iov_base, parts[1].iov_len);
@@ -104,7 +104,7 @@ ssize_t writev(int file, const struct iovec *parts, int count) {
 /* Python's shutil.copy goes through this, and would fill the holes. It goes on after a short copy. */
 ssize_t sendfile64(int to, int from, off64_t *offset, size_t size) {
     struct stat source, target;
-    if (is_in_view && offset && !fstat(from, &source) && !fstat(to, &target) &&
+    if (is_in_sandbox && offset && !fstat(from, &source) && !fstat(to, &target) &&
         S_ISREG(source.st_mode) && S_ISREG(target.st_mode) && *offset < source.st_size &&
         lseek(to, 0, SEEK_CUR) == target.st_size) {
         off_t position = lseek(from, 0, SEEK_CUR), data = lseek(from, *offset, SEEK_DATA);

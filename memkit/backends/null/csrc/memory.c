@@ -73,12 +73,9 @@ static size_t free_bytes(int card) {
 static void refuse_other_processes(void) {
     const char *owner = getenv("MEMKIT_NULL_OWNER");
     if (!owner || atoi(owner) == getpid()) return;
-    if (getenv("MEMKIT_JOB"))
-        fputs("memkit: a process used the GPU without torch, or in a Python that ignores PYTHONPATH "
-              "(-I, -E), so it cannot be measured.\n", stderr);
-    else
-        fputs("memkit: a child process used the GPU, and a function is measured in only one "
-              "process. Measure the program as a memkit.Command instead.\n", stderr);
+    null_refuse_if_in_a_job();
+    fputs("memkit: a child process used the GPU, and a function is measured in only one "
+          "process. Measure the program as a memkit.Command instead.\n", stderr);
     _exit(1);
 }
 

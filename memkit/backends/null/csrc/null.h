@@ -104,6 +104,7 @@ INTERNAL void null_mark_all_made_up(void);
 /* +1 before the value layer runs an operator's kernel, and -1 after. */
 void memkit_null_enter_operator(int change);
 INTERNAL int null_running_operators(void);
+INTERNAL void null_refuse_if_in_a_job(void); /* joining.c */
 
 /* host.c and zeros.c. Keep the size in step with LARGE_BYTES in weights/host.py. */
 #define LARGE_BUFFER ((size_t)1 << 19)
