@@ -54,7 +54,8 @@ operators: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.operators $(ARGS)
 
 trainers: $(TRAINERS)/.installed
-	MEMKIT_TEST_ALL_TRAINERS=1 $(TRAINERS)/bin/pytest tests/trainers -n auto --maxprocesses 4 $(ARGS)
+	MEMKIT_TEST_ALL_TRAINERS=1 $(TRAINERS)/bin/pytest -n auto --maxprocesses 4 $(ARGS) \
+		tests/trainers tests/sandbox/test_network.py::test_comet_goes_on
 
 kills: $(VENV)/.installed
 	MEMKIT_TEST_KILLS=100 $(BIN)/pytest tests/sandbox -k no_kill $(ARGS)

@@ -41,7 +41,11 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 LLAMAS = {
     name: {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}
     | dict(zip(_SIZES, sizes, strict=True))
-    for name, sizes in {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}.items()
+    for name, sizes in {
+        "small": (1024, 2816, 2, 16),
+        "8B": (4096, 14336, 32, 32),
+        "70B": (8192, 28672, 80, 64),
+    }.items()
 }
 PLAIN_LOOP = """
 import json, sys, time, torch
@@ -249,22 +253,50 @@ def llama(folder, size):
     return f"hf:{path}"
 
 
+def watched(words, folder):
+    """What a fresh process printed, its seconds, and samples of its RSS with its children's."""
+    start, samples = time.perf_counter(), []
+    with tempfile.TemporaryFile("w+") as output:
+        process = psutil.Popen(words, cwd=folder, stdout=output, stderr=output)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                samples.append(sum(member.memory_info().rss for member in family))
+            time.sleep(0.1)
+        output.seek(0)
+        assert process.returncode == 0, output.read()
+        return output.read(), time.perf_counter() - start, samples
+
+
 def sharded_70b(folder):
-    """Through a fresh process, start-up included. RSS is the sum over it and its children."""
+    """Start-up included."""
     ranks = "world_size=64, parallelism='fsdp2'"
     case = f"Case({llama(folder, '70B')!r}, dtype='bf16', seq=2048, checkpointing=True, {ranks})"
     code = f"from memkit import Case, measure; r = measure({case}, gpu='h100', warmup=1, steps=2)"
     code += "; print(r.peak_allocated)"
-    start, rss = time.perf_counter(), 0
-    with psutil.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                rss = max(rss, sum(member.memory_info().rss for member in family))
-            time.sleep(0.2)
-        peak = memkit.format_bytes(int(process.stdout.read()))
-    figures = f"{time.perf_counter() - start:.0f} s, {memkit.format_bytes(rss)} of RAM"
+    output, taken, rss = watched([sys.executable, "-c", code], folder)
+    peak = memkit.format_bytes(int(output.split()[-1]))
+    figures = f"{taken:.0f} s, {memkit.format_bytes(max(rss))} of RAM"
     return [f"Llama 70B, FSDP2 on 64 ranks (peak {peak})", figures, "-"]
+
+
+def trainer_job(folder, size, steps, *options):
+    script, config = Path(__file__).with_name("trainer_job.py"), llama(folder, size)[len("hf:") :]
+    words = "-m", "memkit", "run", "--gpu=h200", *options, script.absolute(), config, str(steps)
+    return watched([sys.executable, *words], folder)
+
+
+def sandbox(folder):
+    def timed(*options):
+        return trainer_job(folder, "small", 30, *options)[1]
+
+    timed()
+    on, off = alternate(timed, partial(timed, "--allow-writes=/", "--allow-network=all"), 5)
+    return [
+        "30 steps of a Trainer: sandbox / none",
+        f"{on:.1f} s / {off:.1f} s",
+        f"{on / off:.3f}x",
+    ]
 
 
 def planning(folder):
@@ -283,6 +315,7 @@ def main(names, folder):
         "rss": lambda: map(null_rss, RSS_MODELS),
         "memtracker": against_memtracker,
         "fsdp": lambda: [sharded_70b(folder)],
+        "sandbox": lambda: [sandbox(folder)],
         "compare": lambda: [comparing(folder)],
         "predict": lambda: [predictor(folder)],
         "fit": lambda: [planning(folder)],

@@ -13,4 +13,4 @@ def _offline(variables: Mapping[str, str], allows: Allows) -> dict[str, str]:
     return {"COMET_START_ONLINE": "0", "COMET_ERROR_TRACKING_ENABLE": "false"}
 
 
-LIBRARY = Library(name="comet_ml", tested="3", offline=_offline)
+LIBRARY = Library(name="comet_ml", tested="3.59", offline=_offline)

@@ -145,6 +145,11 @@ class Call:
         """Absolute, with links resolved as the call would."""
         return tuple(_resolve(self, self._kind, name) for name in self._kind.names)
 
+    @property
+    def link(self) -> Path:
+        """The first path, with a link at its end left as it is."""
+        return _resolve(self, self._kind._replace(follows_links=False), self._kind.names[0])
+
     def read(self, address: int, count: int) -> bytes:
         with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), count, address)

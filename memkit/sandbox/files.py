@@ -31,6 +31,10 @@ class FileGuard:
         if call.action is Action.READ:
             return self._read(call)
         first, last = call.paths[0], call.paths[-1]
+        if call.action is Action.WRITE and self._leads_to_a_moved_file(call):
+            (link := call.link).unlink()
+            link.touch() if call.flags & os.O_TRUNC else shutil.copy2(first, link)
+            return Answer.GO_AHEAD
         if self._overlays:
             for path in call.paths:
                 self._overlays.make_writable(path if call.action is Action.ENTER else path.parent)
@@ -73,8 +77,14 @@ class FileGuard:
         # Other programs wait for such a lock while this one downloads.
         return not (path.suffix == ".lock" and is_beneath(path, self._policy.downloads))
 
+    def _leads_to_a_moved_file(self, call: Call) -> bool:
+        """By the link that is its new name."""
+        return call.paths[0] in self._removed and call.link in self._created
+
     def _read(self, call: Call) -> Answer | Path:
         if not (self._copies or self._removed):
+            return Answer.GO_AHEAD
+        if self._leads_to_a_moved_file(call):
             return Answer.GO_AHEAD
         if call.paths[0] in self._removed and not call.paths[0].is_dir():
             raise OSError(errno.ENOENT, "")
