@@ -21,6 +21,7 @@ where there is one. A report groups them, in the order of this page.
 HEADINGS = {
     Effect.DOES_NOT_FIT: "The verdict is `does-not-fit`",
     Effect.UNCERTAIN: "The verdict is `uncertain`",
+    Effect.UNCERTAIN_ELSEWHERE: "The verdict is `uncertain`, although what ran has fitted",
     Effect.FITS_SO_FAR: "The verdict is `fits-so-far` at best",
     Effect.MAY_CHANGE_A_FIGURE: "A figure may differ",
     Effect.SELDOM_MATTERS: "A figure seldom differs",

@@ -50,6 +50,7 @@ class Device:
 
     torch_device: torch.device
     last_oom: OutOfMemory | None = None
+    largest_oom: AtOom | None = None  # by all that was asked for until then
 
     def activate(self, gpu: GpuProfile | None) -> None:
         """Called once in the worker, before anything else."""
@@ -122,6 +123,7 @@ class CudaDevice(Device):
             message = f"CUDA out of memory. Tried to allocate {format_bytes(size)} on cuda:{card}."
             moment = describe(size) if card == self.torch_device.index else AtOom(requested=size)
             self.last_oom = OutOfMemory(message, self._allocations(), moment)
+            self.largest_oom = max(self.largest_oom or moment, moment, key=lambda each: each.wanted)
 
         allocator.watch_for_out_of_memory(note)
 

@@ -64,6 +64,7 @@ class GpuProfile:
     context: int
     source: str
     rates: PeakRates | None = None  # every listed card has them; a real card's profile has none
+    smaller_sizes: tuple[str, ...] = field(default=(), compare=False)  # of the name that was typed
 
     @property
     def sm(self) -> int:
@@ -123,7 +124,7 @@ def find_gpu(text: str) -> GpuProfile:
             f"{format_bytes(card.context)} allowed for the CUDA context and at most "
             f"{format_bytes(LARGEST_MEMORY)}, as in '{card.key}:48GiB'"
         )
-    return replace(card, key=f"{card.key}:{''.join(size.split())}", memory=memory)
+    return replace(card, key=f"{card.key}:{''.join(size.split())}", memory=memory, smaller_sizes=())
 
 
 def _card_named(typed: str) -> GpuProfile:
@@ -140,7 +141,8 @@ def _card_named(typed: str) -> GpuProfile:
         raise ValueError(_not_listed(typed, wanted))
     card, *smaller = sorted(matches, key=lambda card: -card.memory)
     if smaller:
-        say_assumed(typed, card.key, [other.key for other in smaller])
+        card = replace(card, smaller_sizes=tuple(other.key for other in smaller))
+        say_assumed(typed, card.key, card.smaller_sizes)
     board = "sxm" if card.rates and card.rates.peer_bandwidth else "pcie"
     if wanted.boards - {board}:
         message = (

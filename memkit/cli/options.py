@@ -105,6 +105,18 @@ def count(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def price(text: str) -> float:
+    """The `type` of an option such as "2.49", "$2.49/hr" or "2,49"."""
+    found = re.fullmatch(
+        r"\$? ?(\d+\.?\d*|\.\d+|\d+,\d\d?) ?\$?(?: ?/ ?h(?:r|our)?)?", text.strip()
+    )
+    if found is None:
+        raise argparse.ArgumentTypeError(
+            f"write dollars for one card and hour as in 2.49, not {text!r}"
+        )
+    return float(found[1].replace(",", "."))
+
+
 def add_backend_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend",

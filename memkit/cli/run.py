@@ -11,10 +11,11 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from memkit.cli.options import add_backend_options
+from memkit.cli.options import add_backend_options, price
 from memkit.common.errors import check_count
 from memkit.common.words import printable
 from memkit.common.writing import check_writable, write_atomically
@@ -29,7 +30,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "memkit run [options] [--] COMMAND..."
     add_backend_options(parser)
     add = parser.add_argument
-    add("--steps", type=int, metavar="N", help="stop after N optimizer steps")
+    add("--steps", type=int, metavar="N", help="stop after N optimizer steps (default: never)")
+    add("--every-step", action="store_true", help="skip no call on null; slow for a long job")
+    add(
+        "--price", type=price, metavar="DOLLARS", help="of one card for an hour, for the job's cost"
+    )
     add("--world-size", type=int, metavar="N", help="run as one of N ranks, as under torchrun")
     add("--ranks", metavar="0,7|all", help="which ranks run on null (default: the first)")
     add(
@@ -49,7 +54,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--real-weights", action="store_true", help="download and read weights on null too")
     add("--advise", action="store_true", help="try changes, and report what each saves")
     add("-v", "--verbose", action="store_true", help="report every table and every caveat")
-    add("--timeout", type=float, metavar="SECONDS", help="give up after this long")
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="end it after this long, with the figures so far",
+    )
     add("--json", type=Path, metavar="FILE", help="write the Measurement there")
     add("--snapshot", metavar="FILE", help="write the peak's step for pytorch.org/memory_viz")
     add("--no-attribution", action="store_true", help="skip the breakdown, which takes time")
@@ -64,6 +74,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from memkit.backends.selection import select_backend
+    from memkit.run.progress import BottomLine, job_text
     from memkit.run.results import to_measurement
     from memkit.run.runs import Run, Schedule
     from memkit.worker.protocol import Job, Script
@@ -95,7 +106,9 @@ def run(options: argparse.Namespace) -> int:
     with _signals_going_to(running):
         if running.start(backend).is_waiting:
             _say("memkit: waiting for this machine's GPUs, which another run of memkit has")
-        outcome, worst = running.wait(), running.result()
+        with BottomLine(lambda _: job_text(running.progress)).shown() as draw:
+            outcome = running.wait(meanwhile=draw)
+        worst = _with_cost(running.result(), options.price)
         ranks = {each.rank or 0: to_measurement(running.job, each) for each in outcome.ranks}
         does_not_fit = worst.verdict is Verdict.DOES_NOT_FIT
         try:
@@ -108,6 +121,13 @@ def run(options: argparse.Namespace) -> int:
                 write_atomically(output, json.dumps(worst.to_dict(), indent=1).encode() + b"\n")
     # Neither is a success, even if the script saw nothing wrong.
     return outcome.exit_status or int(does_not_fit or worst.status != "ok")
+
+
+def _with_cost(result: Measurement, price: float | None) -> Measurement:
+    if price is None or result.estimated_job_seconds is None:
+        return result
+    card_hours = result.environment.world_size * result.estimated_job_seconds / 3600
+    return replace(result, estimated_job_dollars=price * card_hours)
 
 
 def _command(options: argparse.Namespace) -> Command:
@@ -123,6 +143,7 @@ def _command(options: argparse.Namespace) -> Command:
         allow_writes=options.allow_writes,
         allow_network=options.allow_network,
         real_weights=options.real_weights,
+        every_step=options.every_step,
     )
 
 
@@ -155,8 +176,9 @@ def _signals_going_to(running: Run) -> Iterator[None]:
 def _report(
     worst: Measurement, rank: int | None, ranks: dict[int, Measurement], verbose: bool
 ) -> None:
-    from memkit.report.measurement import peak_text, render_measurement, size_text
+    from memkit.report.measurement import render_measurement, size_text
     from memkit.report.terminal import render_table
+    from memkit.report.verdicts import peak_text
 
     with redirect_stdout(sys.stderr):  # so that the tables fit the terminal that they go to
         shown = os.environ.get("RANK") or rank

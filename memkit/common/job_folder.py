@@ -36,6 +36,19 @@ class JobFolder:
         files = sorted(self.path.glob("result-*"), key=lambda file: file.stat().st_mtime_ns)
         return [read_pickle(file) for file in files]
 
+    def write_progress(self, result: object) -> None:
+        """What stands for this process's result, should it be killed."""
+        write_pickle(self.path / f"progress-{os.getpid()}", result)
+
+    def read_progress(self) -> list[Any]:
+        return [read_pickle(file) for file in self.path.glob("progress-*")]
+
+    def note_world_size(self, size: int) -> None:
+        (self.path / f"world-{size}").touch()
+
+    def world_size(self) -> int:
+        return max((int(size) for (size,) in self._notes("world")), default=1)
+
     def ended_processes(self) -> set[int]:
         return {int(pid) for (pid,) in self._notes("result")}
 
@@ -83,7 +96,7 @@ class JobFolder:
 
 def write_pickle(file: Path, value: object) -> None:
     """Whole or not at all."""
-    staged = file.with_name(f"staged-{os.getpid()}")
+    staged = file.with_name(f"staged-{os.getpid()}-{file.name}")
     staged.write_bytes(pickle.dumps(value))
     staged.replace(file)
 

@@ -58,3 +58,21 @@ def nested_optimizer_steps() -> int:
     """
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     return sum(code.co_filename == _OPTIMIZER_FILE and code.co_name == "wrapper" for code in codes)
+
+
+def keeps_graph() -> bool:
+    """Inside a backward: its `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks and parameter.numel())
+
+
+def is_run_by_a_transform() -> bool:
+    """Under vmap, a dispatch mode or hooks for saved tensors, each of which must see all."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or innermost_saved_tensor_hooks()
+    )

@@ -19,6 +19,30 @@ def hide_from_compiler(function: Any) -> None:
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
+def pass_through_compiler(function: Any) -> None:
+    """It is not compiled by itself, but what it calls still is."""
+    actions = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def is_under_compiler() -> bool:
+    """True within a compiled function, also between its graphs."""
+    return eval_frame.get_eval_frame_callback() is not None  # type: ignore[attr-defined]
+
+
+def is_compiled(module: object) -> bool:
+    """As what `torch.compile(model)` returns."""
+    return "_orig_mod" in vars(module).get("_modules", ())
+
+
+def compilations() -> int:
+    """How many frames the compiler has taken up so far."""
+    import torch._dynamo
+
+    return int(torch._dynamo.utils.counters["frames"]["total"])
+
+
 def compiled_with_cold_cache() -> bool:
     """True if Inductor compiled a graph or timed kernels in this process."""
     if "torch._dynamo" not in sys.modules:

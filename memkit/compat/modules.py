@@ -8,6 +8,10 @@ from torch import Tensor, nn
 
 Conversion = Callable[[Tensor], Tensor]
 
+# Names in a module's `__dict__`.
+CHILDREN, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
+UNUSED_BY_FORWARD = vars(nn.Module()).keys() - {"training", "_forward_hooks", "_forward_pre_hooks"}
+
 
 # The public iterators skip None and repeats, and assignment has side effects. These are the tables.
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:

@@ -38,26 +38,6 @@ NEW_PROCESS_GROUP = Patch(
     "makes each process group a fake one",
     "torch.distributed.distributed_c10d._new_process_group_helper",
 )
-# Each one's first argument receives what other ranks would have sent.
-RECEIVING_COLLECTIVES = Patch(
-    "marks what other ranks would send as made up",
-    "torch.distributed.all_gather",
-    "torch.distributed.all_gather_into_tensor",
-    "torch.distributed.all_to_all",
-    "torch.distributed.all_to_all_single",
-    "torch.distributed.reduce",
-    "torch.distributed.reduce_scatter",
-    "torch.distributed.reduce_scatter_tensor",
-    "torch.distributed.recv",
-)
-NEWER_RECEIVING_COLLECTIVES = Patch(
-    RECEIVING_COLLECTIVES.purpose,
-    "torch.distributed.all_gather_single",
-    "torch.distributed.reduce_scatter_single",
-    is_required=False,
-)
-# Under each of its names, since `P2POp` knows it by identity.
-RECEIVE_LATER = Patch("marks what another rank would send as made up", "torch.distributed.irecv")
 PADDING_IS_FASTER = Patch(
     "takes the likely outcome of a timing", "torch._inductor.fx_passes.pad_mm.is_padded_faster"
 )
@@ -91,6 +71,14 @@ TRUNCATED_NORMAL = Patch(
 )
 NEW_ADAM = Patch("tries a fused optimizer, for --advise", "torch.optim.Adam.__init__")
 ZIP_CHECKSUMS = Patch("saves made-up weights unread", "torch.serialization.get_crc32_options")
+MODULE_CALL = Patch("sees each call of a model, and may skip it", "torch.nn.Module.__call__")
+_BRANCHES = "notices a branch that a made-up value chooses"
+ITEM = Patch(_BRANCHES, "torch.Tensor.item")
+TRUTH = Patch(_BRANCHES, "torch.Tensor.__bool__")
+_BATCHES = "gives the one rank that runs the largest of all ranks' batches"
+START_LOADING = Patch(_BATCHES, "torch.utils.data.dataloader._BaseDataLoaderIter.__init__")
+NEXT_BATCH = Patch(_BATCHES, "torch.utils.data.dataloader._BaseDataLoaderIter.__next__")
+FETCH_BATCH = Patch(_BATCHES, "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch")
 # These are for a function under `measure`. A command has the sandbox instead.
 TORCH_SAVE = Patch("diverts made-up checkpoints", "torch.save", "torch.serialization.save")
 TORCH_LOAD = Patch("finds diverted checkpoints", "torch.load", "torch.serialization.load")

@@ -30,14 +30,21 @@ class Patch:
     def __init__(self, purpose: str, *targets: str, is_required: bool = True) -> None:
         self.purpose, self.targets, self.is_required = purpose, targets, is_required
 
-    def apply(self, around: Call, everywhere: bool = False) -> ExitStack:
+    def apply(
+        self, around: Call, everywhere: bool = False, mark: Callable[[Any], None] | None = None
+    ) -> ExitStack:
         """Makes each target call `around(original, ...)`. Closing the result undoes that.
 
-        With `everywhere`, so does each name that a module has already imported it under.
+        With `everywhere`, so does each name that a module has already imported it under. `mark`
+        gets `around`, and each function that takes a target's place, with code of its own.
         """
         undo = ExitStack()
         for target in self.targets:
             self._replace(target, around, everywhere, undo)
+            if mark and (found := _find(target)):
+                found[2].__code__ = found[2].__code__.replace()
+                mark(found[2])
+                mark(around)
         return undo
 
     def apply_on_import(self, around: Call) -> None:
@@ -78,7 +85,7 @@ class Patch:
             replacement = _standing_in_front(original, around)
         owners = [owner]
         if everywhere and not isinstance(owner, type):
-            modules = [m for m in list(sys.modules.values()) if isinstance(m, ModuleType)]
+            modules = [m for m in list(sys.modules.values()) if issubclass(type(m), ModuleType)]
             # Past a module's own attribute lookup, which may be a lazy import.
             owners += [
                 m for m in modules if object.__getattribute__(m, "__dict__").get(name) is original

@@ -31,3 +31,18 @@ def nested_leaves(container: Any) -> list[Any]:
 
 def pytree_logger_name() -> str:
     return torch.utils._pytree.__name__
+
+
+def is_a_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def users_of_tensor(tensor: Tensor) -> int:
+    """It rises when autograd saves an input."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
+
+
+def users_of_storage(tensor: Tensor) -> int:
+    """How many tensors have its storage, those that autograd has saved among them."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1

@@ -6,15 +6,14 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from memkit.compat import patches
-from memkit.compat.distributed import finished_work, register_fake_backend, rename_backend
+from memkit.compat.distributed import register_fake_backend, rename_backend
 from memkit.distributed import ranks
+from memkit.distributed.collectives import Collectives
 from memkit.distributed.objects import ObjectExchange
-from memkit.probes.storages import tensors_in
 from memkit.records.caveats import Caveat, CaveatKind
 
 
@@ -29,7 +28,7 @@ class LoneRank:
     ) -> None:
         self.world_size = 1
         self.objects = objects  # for a command, of which several ranks may run
-        self._kernels: torch.library.Library | None = None
+        self._collectives: Collectives | None = None
         self._mark_as_made_up = mark_as_made_up
         patches.RENDEZVOUS.apply(_rendezvous_alone)
         patches.NEW_PROCESS_GROUP.apply(self._new_group)
@@ -40,21 +39,24 @@ class LoneRank:
             f"one rank of {self.world_size}, on a fake process group; NCCL's own buffers are "
             "outside torch's allocator, so only the headroom allows for them"
         )
-        missed = self.objects.caveats() if self.objects else []
+        has_received = self._collectives is not None and self._collectives.has_received
+        missed = self.objects.caveats(has_received) if self.objects else []
         return [Caveat(CaveatKind.DISTRIBUTED, message), *missed] if self.world_size > 1 else []
 
     def _new_group(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(create).bind(*args, **kwargs)
-        if self._kernels is None:
-            self._prepare_collectives()
+        if self._collectives is None:
+            register_fake_backend()
+            self._collectives = Collectives(self._mark_as_made_up)
             if self.objects is not None:
-                self.objects.open(call.arguments["group_rank"])
+                self.objects.open(call.arguments["group_rank"], call.arguments["group_size"])
         asked = call.arguments["backend"]
         call.arguments.update(backend="fake", backend_options=None, device_id=None)
         group, store = create(*call.args, **call.kwargs)
         self.world_size = max(self.world_size, call.arguments["group_size"])
         if store is not None:  # so that code which asks for the backend takes NCCL's branch
             rename_backend(group, asked, store)
+            self._collectives.backends[group.group_name] = str(asked)
         return group, store
 
     def _save_shards(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -62,34 +64,6 @@ class LoneRank:
         if self.world_size > 1:
             kwargs["use_collectives"] = False
         return save(*args, **kwargs)
-
-    def _prepare_collectives(self) -> None:
-        register_fake_backend()
-        self._kernels = torch.library.Library("c10d", "IMPL")
-        for key in ("CPU", "CUDA"):
-            self._kernels.impl("allreduce_", self._all_reduce, key, allow_override=True)
-        patches.RECEIVING_COLLECTIVES.apply(self._receive)
-        patches.NEWER_RECEIVING_COLLECTIVES.apply(self._receive)
-        patches.RECEIVE_LATER.apply(self._receive, everywhere=True)
-
-    def _all_reduce(self, tensors: list[Tensor], group: Any, op: Any, *_: Any) -> Any:
-        """The fake group's own has no result in its future, and DDP needs one."""
-        size = dist.ProcessGroup.unbox(group).size()
-        if size > 1:
-            for tensor in tensors:
-                if op.op() == dist.ReduceOp.SUM.value and tensor.dtype != torch.bool:
-                    tensor.detach().mul_(size)
-                self._mark_as_made_up(tensor)
-        return tensors, finished_work(tensors)
-
-    def _receive(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = collective(*args, **kwargs)
-        if self.objects is not None and collective.__name__ in ("recv", "irecv"):
-            self.objects.is_a_stage = True
-        if not torch.compiler.is_compiling():
-            for tensor in tensors_in([*args, *kwargs.values()][:1]):
-                self._mark_as_made_up(tensor)
-        return result
 
 
 def _rendezvous_alone(

@@ -35,17 +35,18 @@ class ObjectExchange:
         self._job, self._folder = folder, folder.objects
         self._counts: Counter[str] = Counter()
         self._missed: set[int] = set()
-        self.is_a_stage = False  # of a pipeline
+        self._is_a_stage = False  # of a pipeline
         patches.SEND_OBJECTS.apply_on_import(self._send)
         patches.RECEIVE_OBJECTS.apply_on_import(self._receive)
         patches.BROADCAST_OBJECTS.apply_on_import(self._broadcast)
         patches.PIPELINE_WARM_UP.apply_on_import(self._warm_up)
 
-    def open(self, rank: int) -> None:
+    def open(self, rank: int, world_size: int) -> None:
+        self._job.note_world_size(world_size)
         self._folder.mkdir(exist_ok=True)
         self._write(f"pid-{rank}", os.getpid())
 
-    def caveats(self) -> list[Caveat]:
+    def caveats(self, has_received_tensors: bool) -> list[Caveat]:
         message = (
             "rank {0} did not run, so the objects that it would broadcast were left as this rank "
             "had them; if a size depends on them, add {0} to --ranks"
@@ -53,7 +54,8 @@ class ObjectExchange:
         caveats = [
             Caveat(CaveatKind.ABSENT_RANK, message.format(rank)) for rank in sorted(self._missed)
         ]
-        if self.is_a_stage and os.environ.get(ranks.RANKS_VARIABLE) == ranks.FIRST:
+        is_a_stage = self._is_a_stage or has_received_tensors
+        if is_a_stage and os.environ.get(ranks.RANKS_VARIABLE) == ranks.FIRST:
             caveats.append(_OTHER_STAGES)
         return caveats
 
@@ -90,7 +92,7 @@ class ObjectExchange:
 
         On a group that it knows to be fake, torch lets each decide alone, or raises if it does not.
         """
-        self.is_a_stage = True
+        self._is_a_stage = True
         with suppress(RuntimeError), ExitStack() as groups:
             for group in {stage.group or dist.group.WORLD for stage in stages}:
                 groups.enter_context(passing_for_fake(group))

@@ -9,7 +9,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -96,6 +96,9 @@ class Library:
     # The methods that turn a model's checkpointing on, the newest first, with the flag each sets.
     checkpointing: Mapping[str, str] = field(default_factory=dict)
     parallelism: Mapping[str, str] = field(default_factory=dict)  # by the name of a module's class
+    # Classes of modules that do more than compute. They are never skipped; what they call may be.
+    wrappers: tuple[str, ...] = ()
+    steady_optimizers: tuple[str, ...] = ()  # modules of those that do the same in every step
     storing_files: tuple[str, ...] = ()  # their code saves and loads tensors
     attached_tensors: tuple[str, ...] = ()  # the attributes that it hangs on a parameter
     preloads: tuple[str, ...] = ()  # see `Loop.preloads`
@@ -123,6 +126,12 @@ class NullCommand(Protocol):
     def provide_cards(self, count: int) -> None: ...
 
 
+class Training(Protocol):
+    def note_plan(self, steps: int) -> None: ...
+    def note_early_stop(self) -> None: ...
+    def probing(self) -> AbstractContextManager[None]: ...
+
+
 class Checkpoints(Protocol):
     def place_to_save(self, tensors: Any, file: Any) -> Any | None: ...
     def place_to_load(self, file: Any) -> Any: ...
@@ -147,6 +156,7 @@ class Process:
     sandbox: JobFolder | None = None  # its folder, if its requests are guarded
     guards_files: bool = False
     null_command: NullCommand | None = None
+    training: Training | None = None  # of a command
     checkpoints: Checkpoints | None = None  # the guard of a function on the null device
     trial: Trial | None = None  # the changes that advice is trying
     loading: Loading | None = None

@@ -13,6 +13,7 @@ _TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable", "maximize")
 
 LIBRARY = Library(
     name="bitsandbytes",
+    steady_optimizers=("bitsandbytes.optim.",),
     tested="0.51",
     flops={
         r"bitsandbytes::(gem[mv]_4bit|int8_linear_matmul)": Flops.PACKED_LINEAR,

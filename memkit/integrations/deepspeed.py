@@ -21,6 +21,7 @@ LIBRARY = Library(
             "keeps the same state, and makes no temporaries either",
         ),
     ),
+    wrappers=("DeepSpeedEngine",),
     parallelism={"DeepSpeedEngine": "DeepSpeed"},
 )
 

@@ -32,6 +32,8 @@ LIBRARY = Library(
         Cache("", "{TORCH_HOME}/hub", Holds.DOWNLOADS),
         Cache("TORCHINDUCTOR_CACHE_DIR", "{TMPDIR}/torchinductor_{USER}", Holds.KERNELS),
     ),
+    wrappers=("DistributedDataParallel",),
+    steady_optimizers=("torch.optim.",),
     parallelism={
         "DistributedDataParallel": "DDP",
         "DataParallel": "DataParallel",

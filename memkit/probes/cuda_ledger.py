@@ -54,6 +54,10 @@ class CudaLedger(Ledger):
             peak_allocated=totals["peak"],
             peak_reserved=stats["reserved_bytes"]["all"]["peak"],
             events=stats["allocation"]["all"]["allocated"] + stats["allocation"]["all"]["freed"],
+            requested=stats["requested_bytes"]["all"]["current"],
+            peak_requested=stats["requested_bytes"]["all"]["peak"],
+            blocks=stats["allocation"]["all"]["current"],
+            retries=stats["num_alloc_retries"],
         )
 
     def _read_for_others(self, read: Callable[[int], Any], index: int) -> Any:

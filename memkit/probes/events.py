@@ -7,6 +7,36 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from memkit.records.measurement import TensorShape
+
+Input = tuple[tuple[str, TensorShape], ...]  # each with its keyword and a space, if it has one
+
+
+def describe_input(given: Input) -> str:
+    return ", ".join(f"{name}{shape}" for name, shape in given)
+
+
+class ModelCalled(NamedTuple):
+    """Before it is run or skipped: an outermost call, or one that a wrapper like DDP makes."""
+
+    module: Any
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = {}
+    with_gradients: bool = True
+    inputs: Input = ()  # the first few tensors
+    elements: int = 0  # of all of them
+    kind: object = None  # the same for calls whose work differs by their size alone
+
+    @property
+    def text(self) -> str | None:
+        return describe_input(self.inputs) or None
+
+
+class WorkSkipped(NamedTuple):
+    """The latest call of a model, or else a backward or an update that belongs to such a one."""
+
+    is_a_call: bool = False
+
 
 class ModuleEntered(NamedTuple):
     module: Any
@@ -44,6 +74,7 @@ class UpdateStarted(NamedTuple):
     """A call of an optimizer's `step`, of which one training step may have several."""
 
     optimizer: Any
+    has_closure: bool = False
 
 
 class UpdateEnded(NamedTuple):

@@ -1,8 +1,9 @@
 """Turns what torch does into events. No other module sets a global hook."""
 
+import os
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,9 +13,14 @@ from torch.optim import optimizer as optimizers
 
 from memkit.compat import patches
 from memkit.compat.autograd import nested_optimizer_steps
-from memkit.compat.compiler import hide_from_compiler
+from memkit.compat.compiler import (
+    hide_from_compiler,
+    is_under_compiler,
+    pass_through_compiler,
+)
 from memkit.compat.patching import Call
 from memkit.probes import events
+from memkit.probes.model_calls import describe_call, is_only_a_wrapper, uses_the_card
 
 
 class TorchEvents(events.Events):
@@ -27,6 +33,10 @@ class TorchEvents(events.Events):
         super().__init__(on_failure)
         self._set: dict[object, ExitStack] = {}
         self._outermost: nn.Module | None = None
+        self.is_in_a_call = False
+        self.needs_the_card = False  # for a call to be a model's
+        self.forward: Callable[[events.ModelCalled, Callable[[], Any]], Any] | None = None
+        self._pid = os.getpid()
         self._in_backward = False  # on any thread, since autograd has one of its own
         hide_from_compiler(self._enter)
         hide_from_compiler(self._leave)
@@ -35,6 +45,7 @@ class TorchEvents(events.Events):
         calls = events.ModuleEntered, events.ModuleLeft
         sources: dict[tuple[type, ...], Callable[[], ExitStack]] = {
             calls: self._hook_modules,
+            (events.ModelCalled,): self._intercept_calls,
             (*calls, events.BackwardStarted, events.BackwardEnded): lambda: patches.BACKWARD.apply(
                 self._backward
             ),
@@ -59,9 +70,44 @@ class TorchEvents(events.Events):
         )
         return undo
 
+    def _intercept_calls(self) -> ExitStack:
+        """No hook can skip a call."""
+        self._pid = os.getpid()
+        pass_through_compiler(self._call_model)
+        return patches.MODULE_CALL.apply(self._call, mark=pass_through_compiler)
+
+    def _call(self, run: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self.is_in_a_call or self._in_backward:
+            return run(module, *args, **kwargs)
+        return self._call_model(run, module, args, kwargs)
+
+    def _call_model(self, run: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if is_under_compiler() or os.getpid() != self._pid or is_only_a_wrapper(module):
+            return run(module, *args, **kwargs)
+        self.is_in_a_call = True
+        try:
+            if self.needs_the_card and not uses_the_card(module, args, kwargs):
+                return run(module, *args, **kwargs)  # as a data set's transform
+            self.send(call := describe_call(module, args, kwargs))
+            if self.forward is None:
+                return run(module, *args, **kwargs)
+            return self.forward(call, lambda: run(module, *args, **kwargs))
+        finally:
+            self.is_in_a_call = False
+
+    @contextmanager
+    def as_if_called(self, call: events.ModelCalled) -> Iterator[None]:
+        """Sends what the hooks would for a call that is skipped."""
+        self._enter(call.module, call.args)
+        try:
+            yield
+        finally:
+            self._leave(call.module, call.args, call.kwargs, None)
+
     def _hook_optimizers(self) -> ExitStack:
-        def before(optimizer: Any, *_: object) -> None:
-            self.send(events.UpdateStarted(optimizer))
+        def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+            has_closure = any(each is not None for each in (*args[1:], *kwargs.values()))
+            self.send(events.UpdateStarted(optimizer, has_closure))
 
         def after(optimizer: Any, *_: object) -> None:
             self.send(events.UpdateEnded(optimizer, nested_optimizer_steps() == 1))

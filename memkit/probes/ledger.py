@@ -19,6 +19,11 @@ class Reading:
     peak_allocated: int
     peak_reserved: int | None
     events: int = 0  # allocations and frees so far, where the allocator counts them
+    # Of CUDA's allocator alone:
+    requested: int = 0  # without its padding
+    peak_requested: int = 0
+    blocks: int = 0
+    retries: int = 0  # for each, it has emptied its cache
 
 
 @dataclass(eq=False)
@@ -29,10 +34,12 @@ class Window:
     last: Reading
     peak_allocated: int = 0
     peak_reserved: int | None = None
+    peak_requested: int = 0
 
     def extend(self, reading: Reading) -> None:
         self.last = reading
         self.peak_allocated = max(self.peak_allocated, reading.peak_allocated)
+        self.peak_requested = max(self.peak_requested, reading.peak_requested)
         if reading.peak_reserved is not None:
             self.peak_reserved = max(self.peak_reserved or 0, reading.peak_reserved)
 

@@ -5,26 +5,26 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from memkit.compat.tensors import nested_leaves
 from memkit.integrations import deepspeed, libraries
 from memkit.probes.events import (
     BackwardEnded,
     BackwardStarted,
     Events,
+    Input,
     ModuleEntered,
     ModuleLeft,
     UpdateEnded,
+    describe_input,
 )
-from memkit.records.measurement import INFERENCE_PHASES, Observed, TensorShape
+from memkit.probes.model_calls import MOST_TENSORS, shapes_of
+from memkit.records.measurement import INFERENCE_PHASES, Observed
 
-Input = tuple[tuple[str, TensorShape], ...]  # each with its keyword and a space, if it has one
 EVALUATION, GENERATION = INFERENCE_PHASES
-_MOST_INPUTS, _MOST_TENSORS = 8, 4
+_MOST_INPUTS = 8
 _GENERATING = re.compile(
     r"_?generate(_(batch|fn|images?|samples?|text|tokens?))?"
 )  # a caller's name
@@ -45,11 +45,12 @@ class Observer:
         self._trained: set[int] = set()  # modules that ran with gradients on, by id
         self._evaluated: set[int] = set()
         self._has_generated = False
+        self.has_evaluated_in_training = False  # a sanity check before it is cut short
         self._sizes: dict[Input, int] = {}  # of each input that was trained on, in elements
         self._largest_other_input: Input = ()  # for a script that trains nothing
         self._inputs: dict[int, set[Input]] = {}  # in this step, by module
         self._first_inputs: dict[int, set[Input]] = {}
-        self._shapes_varied = False
+        self.shapes_varied = False
         self._backward_passes = self._most_backward_passes = 0
         self._optimizers: dict[str, None] = {}
         self._parallelism: dict[str, None] = {}
@@ -67,20 +68,29 @@ class Observer:
     def end_step(self) -> None:
         for module, inputs in self._inputs.items():
             if self._first_inputs.setdefault(module, inputs) != inputs:
-                self._shapes_varied = True
+                self.shapes_varied = True
         self._most_backward_passes = max(self._most_backward_passes, self._backward_passes)
         self._inputs, self._backward_passes = {}, 0
+        if len(self._sizes) > 8 * _MOST_INPUTS:
+            self._sizes = {given: self._sizes[given] for given in self._largest_inputs()}
+
+    def restart(self) -> None:
+        """The passes so far were no steps."""
+        self._sizes, self._first_inputs, self.shapes_varied = {}, {}, False
+
+    def _largest_inputs(self) -> list[Input]:
+        return sorted(self._sizes, key=self._sizes.__getitem__, reverse=True)[:_MOST_INPUTS]
 
     def finish(self) -> Observed:
         self._subscription.close()
-        largest = sorted(self._sizes, key=self._sizes.__getitem__, reverse=True)[:_MOST_INPUTS]
-        largest = largest or [self._largest_other_input]
+        return self.so_far()
+
+    def so_far(self) -> Observed:
+        largest = self._largest_inputs() or [self._largest_other_input]
         return Observed(
-            inputs=tuple(
-                ", ".join(f"{name}{shape}" for name, shape in each) for each in largest if each
-            ),
+            inputs=tuple(describe_input(each) for each in largest if each),
             largest_input=tuple(shape for _, shape in largest[0]),
-            shapes_varied=self._shapes_varied,
+            shapes_varied=self.shapes_varied,
             autocast=self._autocast,
             parallelism=tuple(self._parallelism),
             optimizers=tuple(self._optimizers),
@@ -121,15 +131,13 @@ class Observer:
         if self._trained and id(module) not in self._trained:
             return None
         self._evaluated.add(id(module))
+        self.has_evaluated_in_training |= bool(self._trained)
         return EVALUATION
 
     def _leave(self, call: ModuleLeft) -> None:
         if not (call.is_outermost and self.is_active):
             return
-        named = [*(("", arg) for arg in call.args), *((f"{k} ", v) for k, v in call.kwargs.items())]
-        given = tuple((name, shape) for name, value in named for shape in _shapes(value))[
-            :_MOST_TENSORS
-        ]
+        given = shapes_of(call.args, call.kwargs)[:MOST_TENSORS]
         if given and call.with_gradients:
             self._inputs.setdefault(id(call.module), set()).add(given)
             if id(call.module) == next(iter(self._inputs)):  # later ones get activations
@@ -148,13 +156,6 @@ class Observer:
             is_spread = type(parameter).__name__ == "DTensor"
             if is_spread and "FSDPModule" not in [kind.__name__ for kind in type(module).__mro__]:
                 self._parallelism["tensor parallelism"] = None
-
-
-def _shapes(value: Any) -> list[TensorShape]:
-    tensors = (t for t in nested_leaves(value) if isinstance(t, Tensor) and not t.is_nested)
-    return [
-        TensorShape(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors if t.dim()
-    ]
 
 
 def _elements(given: Input) -> int:

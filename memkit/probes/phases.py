@@ -10,7 +10,7 @@ from memkit.probes.events import (
     UpdateEnded,
     UpdateStarted,
 )
-from memkit.probes.ledger import Ledger
+from memkit.probes.ledger import Ledger, Window
 from memkit.records.measurement import PhasePeaks
 
 
@@ -22,9 +22,9 @@ class PhaseProbe:
     """
 
     def __init__(
-        self, events: Events, ledger: Ledger, on_cut: Callable[[str, int], None] | None = None
+        self, events: Events, ledger: Ledger, on_cut: Callable[[str, Window], None] | None = None
     ) -> None:
-        """`on_cut` gets the phase that has ended, and the ledger's count of events."""
+        """`on_cut` gets the phase that has ended, and what happened in it."""
         self._ledger, self._on_cut = ledger, on_cut
         self._peaks: dict[str, int] = {}
         self._latest = "setup"
@@ -62,6 +62,10 @@ class PhaseProbe:
         """Ends set-up, the first time, and a step after that."""
         self._cut(self._latest, ends_step=True)
 
+    def restart(self) -> None:
+        """All so far was set-up."""
+        self._peaks = {"setup": max(self._peaks.values(), default=0)}
+
     def enter_inference(self, phase: str | None) -> None:
         """An evaluation or a generation begins, or with None training goes on."""
         if phase != self._inference:
@@ -83,7 +87,7 @@ class PhaseProbe:
         self._latest = "forward" if ends_step or self._inference else booked
         self._inference = None
         if self._on_cut:
-            self._on_cut(booked, past.last.events)
+            self._on_cut(booked, past)
 
     def _start_backward(self, _: BackwardStarted) -> None:
         self._cut("forward")

@@ -18,7 +18,8 @@ from memkit.pytest_plugin.options import (
 )
 from memkit.records.measurement import Measurement, Verdict
 from memkit.report.comparison import verdict_text
-from memkit.report.measurement import peak_text, render_measurement, verdict_line
+from memkit.report.measurement import render_measurement
+from memkit.report.verdicts import peak_text, verdict_line
 
 
 class Gate:
@@ -69,6 +70,11 @@ def limit_objection(limit: int, result: Measurement) -> str | None:
         return f"{result.status}, with a VRAM limit of {format_bytes(limit)}: {result.message}"
     if result.verdict is Verdict.DOES_NOT_FIT:
         return f"{verdict_line(result)}; so it cannot be held to {format_bytes(limit)}"
+    if result.at_oom and (asked := result.at_oom.wanted) > limit:
+        return (
+            f"it caught an out-of-memory error, at which it had asked for {format_bytes(asked)} in "
+            f"all, over the limit of {format_bytes(limit)}"
+        )
     excess = result.peak_allocated + (result.workspace_allowance or 0) - limit
     if excess <= 0:
         return None

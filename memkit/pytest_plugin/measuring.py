@@ -15,7 +15,7 @@ from memkit.pytest_plugin.matrices import case_of
 from memkit.pytest_plugin.options import backend_and_gpu
 from memkit.pytest_plugin.summary import ReportedResult
 from memkit.records.measurement import Measurement, Verdict
-from memkit.report.measurement import verdict_line
+from memkit.report.verdicts import verdict_line
 from memkit.run.progress import ProgressBar
 from memkit.run.runs import Run, Schedule, Workload
 
@@ -100,6 +100,8 @@ class Measurer:
         is_allowed_oom = allow_oom and result.status == "oom"
         if result.status not in ("ok", "unsupported") and not is_allowed_oom:
             return f"{result.status}: {result.message}"
+        if result.coverage and result.coverage.was_cut_short:
+            return f"{result.coverage.ended_by}: the job was cut short; {verdict_line(result)}"
         if result.verdict is Verdict.DOES_NOT_FIT and not allow_oom:
             return verdict_line(result)
         objections = []

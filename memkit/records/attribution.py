@@ -112,6 +112,14 @@ class AtOom:
     allocated: int | None = None
     reserved: int | None = None
     alive: Alive | None = None
+    step: int | None = None  # these three are a command's, and as in a PeakStep
+    phase: str | None = None
+    inputs: str | None = None
+
+    @property
+    def wanted(self) -> int:
+        """What was allocated, and what could not be."""
+        return (self.allocated or 0) + (self.requested or 0)
 
 
 def package_of(file: str) -> str:

@@ -9,10 +9,11 @@ from typing import Self
 
 
 class Effect(IntEnum):
-    """The weightiest first. The first three decide `Measurement.verdict`."""
+    """The weightiest first. The first four decide `Measurement.verdict`."""
 
     DOES_NOT_FIT = auto()
     UNCERTAIN = auto()
+    UNCERTAIN_ELSEWHERE = auto()  # what ran has fitted; another branch, rank or card may not
     FITS_SO_FAR = auto()
     MAY_CHANGE_A_FIGURE = auto()
     SELDOM_MATTERS = auto()
@@ -34,12 +35,26 @@ class CaveatKind(StrEnum):
     """The card ran out of memory, and your code went on. Check what it left out after that."""
     SPILLED = "spilled", Effect.DOES_NOT_FIT, "layers left off the card"
     """A loader with `device_map="auto"` put layers on the CPU or the disk. Take a larger card."""
+    CROWDED_CARD = "crowded-card", Effect.DOES_NOT_FIT
+    """Processes that run at once need more than their card has. Run them in turn, or apart."""
+    TIGHT_CARD = "tight-card", Effect.UNCERTAIN
+    """Processes on one card fit only if their caches or peaks do not meet. Run them in turn."""
+    MADE_UP_CHOICE = "guessed-choice", Effect.UNCERTAIN_ELSEWHERE
+    """A made-up value chose a branch or a size. Force the costlier choice, and measure that."""
+    ENDED_EARLY = "ended-early", Effect.UNCERTAIN_ELSEWHERE
+    """A trainer stopped before its last step, maybe for a made-up value. Turn that callback off."""
+    UNLIKE_RANKS = "unlike-ranks", Effect.UNCERTAIN_ELSEWHERE
+    """Ranks differ, and not all of them ran. Pass `--ranks all`."""
+    SKIPPED_PEAK = "skipped-peak", Effect.UNCERTAIN_ELSEWHERE
+    """A skipped call may hold the peak, and the job could not run again. Pass `--every-step`."""
+    SMALLER_CARD = "smaller-card", Effect.UNCERTAIN_ELSEWHERE
+    """The card's name has a smaller size too, on which the job may not fit. Name your size."""
     OTHER_GPU = "other-gpu", Effect.MAY_CHANGE_A_FIGURE, "memory on another GPU"
     """One process used several cards, and the figures are one card's. The message has the rest."""
     NO_EVALUATION = "no-evaluation", Effect.FITS_SO_FAR
-    """The run was ended before any evaluation. Have the script evaluate within those steps."""
+    """The run was ended before any evaluation. Let the whole job run."""
     VARIED_SHAPES = "varied-shapes"
-    """Inputs changed shape between steps. Measure the longest batch, or more steps."""
+    """Inputs changed shape, and the run was ended early. Let the whole job run."""
     ONE_STEP = "one-step"
     """Only one step ran, so the optimizer's state was not there for a forward. Run three."""
     FEW_STEPS = "few-steps"
@@ -47,9 +62,11 @@ class CaveatKind(StrEnum):
     PARTIAL = "partial"
     """The script failed, and this is its peak until then. Mend the error, and measure again."""
     NO_NEED = "no-need"
-    """After an OOM, the run without a limit failed too. The message has its error: mend that."""
+    """After an OOM, the run without a limit failed or was cut short. See the message for why."""
+    NO_SMALLEST_CARD = "no-smallest-card"
+    """After an OOM, the search for a card was cut short or failed. Run it again, for longer."""
     SEVERAL_PROCESSES = "several-processes"
-    """The figures are those of the highest process. Add them up if they share a card at once."""
+    """Those that ran at once on one card are added up. The tables are the highest one's."""
     WORKSPACE = "workspace"
     """A library's workspace is not known, so the peak is a lower bound. Add the allowance."""
     ENGINE_FALLBACK = "engine-fallback"
@@ -92,6 +109,8 @@ class CaveatKind(StrEnum):
     """Memory waited on events, which end at once here. Allow for more reserved memory."""
     DISTRIBUTED = "distributed", Effect.SELDOM_MATTERS
     """One rank ran, on a fake process group. Go by the headroom, which allows for NCCL."""
+    OTHER_SIZE = "other-size", Effect.NONE
+    """The card's name has a smaller size too, and the message has the verdict for that."""
     MISSED_PATCH = "missed-patch", Effect.NONE
     """A library lacks a function that memkit patches. Install a release that memkit has tested."""
     OPAQUE_WORK = "opaque-work", Effect.NONE

@@ -25,6 +25,7 @@ class Command:
     allow_writes: Sequence[Word] = ()
     allow_network: Sequence[str] = ()
     real_weights: bool = False
+    every_step: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.words, str):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -37,6 +37,8 @@ class Ending(StrEnum):
 
     ITSELF = "itself"
     STEPS = "steps"  # those that were asked for
+    TIMEOUT = "timeout"
+    SIGNAL = "signal"  # Ctrl-C or SIGTERM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,26 @@ class Coverage:
     """How much of a command's job ran."""
 
     steps: int
+    skipped_calls: int = 0  # of modules that no other module has called
+    run_calls: int = 0
+    total_steps: int | None = None  # if the job has ended by itself, or its trainer has said so
     ended_by: Ending
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Before the steps that were asked for."""
+        return self.ended_by in (Ending.TIMEOUT, Ending.SIGNAL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeakStep:
+    """Where a command's job peaks."""
+
+    number: int  # set-up is 0, and what follows a step counts towards the next
+    phase: str
+    rank: int = 0  # that has the peak, or whose batch it was
+    inputs: str | None = None  # of the model, as in "input_ids int64[8, 512]"
+    typical_peak: int | None = None  # of the median step
 
 
 @dataclass(frozen=True)
@@ -147,6 +168,7 @@ class Measurement:
     message: str | None = None
     case: Case | None = None
     coverage: Coverage | None = None
+    peak_step: PeakStep | None = None
     environment: Environment
     peak_allocated: int | None = None
     peak_reserved: int | None = None
@@ -158,6 +180,8 @@ class Measurement:
     peak_host_tensors: int | None = None
     step_seconds: tuple[float, ...] | None = None
     estimated_step_seconds: float | None = None
+    estimated_job_seconds: float | None = None
+    estimated_job_dollars: float | None = None
     work: Work | None = None
     worker_seconds: float
     workspace_allowance: int | None = None
@@ -181,10 +205,11 @@ class Measurement:
         if self.environment.gpu_memory is None or self.status not in ("ok", "oom"):
             return None
         effects = {caveat.kind.effect for caveat in self.caveats}
-        if self.status == "oom" or Effect.DOES_NOT_FIT in effects:
+        if self.status == "oom" or Effect.DOES_NOT_FIT in effects or self.step_without_room:
             return Verdict.DOES_NOT_FIT
         # What was counted has fitted, since the allocator gave it. Allowances were never asked for.
-        if Effect.UNCERTAIN in effects or (self.allowances and (self.headroom or 0) < 0):
+        lacks_room = self.allowances and (self.headroom or 0) < 0
+        if lacks_room or effects & {Effect.UNCERTAIN, Effect.UNCERTAIN_ELSEWHERE}:
             return Verdict.UNCERTAIN
         was_ended = self.coverage is not None and self.coverage.ended_by is not Ending.ITSELF
         return Verdict.FITS_SO_FAR if was_ended or Effect.FITS_SO_FAR in effects else Verdict.FITS
@@ -192,12 +217,33 @@ class Measurement:
     @property
     def has_fitted(self) -> bool:
         """All that ran did, beyond doubt. A search or a trial can ask for no more."""
-        return self.verdict in (Verdict.FITS, Verdict.FITS_SO_FAR)
+        if self.coverage and self.coverage.was_cut_short:
+            return False
+        what_ran = tuple(c for c in self.caveats if c.kind.effect is not Effect.UNCERTAIN_ELSEWHERE)
+        return replace(self, caveats=what_ran).verdict in (Verdict.FITS, Verdict.FITS_SO_FAR)
+
+    @property
+    def step_without_room(self) -> int | None:
+        """Of a job that was ended early: the one at which its leak fills the card, if it has it."""
+        done, card = self.coverage, self.environment
+        leak = sum(line.bytes for line in self.attribution.leaks) if self.attribution else 0
+        if not (leak and done and done.total_steps and self.peak_allocated and card.gpu_memory):
+            return None
+        room = card.gpu_memory - (card.context_allowance or 0) - self.peak_allocated
+        step = done.steps + max(room, 0) // leak + 1
+        return step if step <= done.total_steps else None
+
+    @property
+    def paged_out(self) -> int:
+        """How much of a paged optimizer's state the card has no room for at the peak."""
+        if self.headroom is None or not self.peak_managed:
+            return 0
+        return max(0, self.peak_managed - max(0, self.headroom))
 
     @property
     def objection(self) -> Caveat | None:
         """The caveat that says that it does not fit, or else one that casts doubt on that."""
-        against = (each for each in self.caveats if each.kind.effect <= Effect.UNCERTAIN)
+        against = (each for each in self.caveats if each.kind.effect < Effect.FITS_SO_FAR)
         return min(against, key=lambda caveat: caveat.kind.effect, default=None)
 
     def has_caveat(self, *kinds: CaveatKind) -> bool:

@@ -8,11 +8,13 @@ from memkit.common.sizes import MIB, format_bytes
 from memkit.common.words import printable
 from memkit.records.attribution import Alive, Attribution, Finding, LargeTensors, Line, kind_name
 from memkit.records.case import Case, techniques_of
-from memkit.records.measurement import Measurement, Verdict, short_message
+from memkit.records.caveats import CaveatKind
+from memkit.records.measurement import Measurement, short_message
 from memkit.records.work import format_flops
 from memkit.report.notes import ADVICE_HEADER, advice_notes, advice_rows, grouped_caveats
 from memkit.report.terminal import ABSENT, render_fields, render_table, wrap
 from memkit.report.tradeoffs import is_estimated, time_text
+from memkit.report.verdicts import peak_text, steps_text, verdict_line
 
 _MOST_ROWS, _MOST_ROWS_VERBOSE = 5, 15
 _LEAST_SHARE = 0.02  # of the peak, for a row of the short report
@@ -29,16 +31,6 @@ class Table(NamedTuple):
 
 def size_text(size: int | None) -> str:
     return ABSENT if size is None else format_bytes(size)
-
-
-def peak_text(result: Measurement) -> str:
-    """The peak as every table shows it. A lower bound has its allowance beside it."""
-    if result.peak_allocated is None:
-        return result.status.upper()
-    if not result.is_lower_bound:
-        return format_bytes(result.peak_allocated)
-    allowance = format_bytes(result.workspace_allowance or 0)
-    return f">={format_bytes(result.peak_allocated)} (allow +{allowance})"
 
 
 def outcome_text(result: Measurement) -> str:
@@ -58,6 +50,8 @@ def figure_rows(result: Measurement) -> list[tuple[str, str]]:
         "host tensors": _if_large(result.peak_host_tensors),
     }
     rows += [(name, format_bytes(size)) for name, size in sizes.items() if size is not None]
+    if result.message:  # a timeout's, with its likely cause
+        rows.append(("cut short", outcome_text(result)))
     phases = asdict(result.phase_peaks).items() if result.phase_peaks else ()
     by_phase = [f"{name} {format_bytes(size)}" for name, size in phases if size is not None]
     if by_phase:
@@ -82,7 +76,28 @@ def _cost_rows(result: Measurement) -> list[tuple[str, str]]:
     if time := time_text(result):
         remark = ", a rough estimate from that work; nothing was timed"
         rows.append(("step time", time + remark if is_estimated(result) else time))
+    if (seconds := result.estimated_job_seconds) is not None:
+        cost = ""
+        if (dollars := result.estimated_job_dollars) is not None:
+            cards = result.environment.world_size
+            cost = f", ${dollars:,.2f}" + (f" for {cards} cards" if cards > 1 else "")
+        remark = "an estimate without start-up, compiling, loading data and writing files"
+        rows.append(("job time", f"{duration_text(seconds)}{cost}; {remark}"))
     return rows
+
+
+def duration_text(seconds: float) -> str:
+    """Two digits, which is more than an estimate knows."""
+    size, unit = (3600, "h") if seconds >= 3600 else (60, "min") if seconds >= 60 else (1, "s")
+    return f"~{float(f'{seconds / size:.2g}'):,.10g} {unit}"
+
+
+def _extent_text(result: Measurement) -> str:
+    text, done = steps_text(result.environment.warmup + result.environment.steps), result.coverage
+    if done is None or not done.skipped_calls:
+        return text
+    calls = done.run_calls + done.skipped_calls
+    return f"{text}, fast-forwarded: {done.run_calls:,} of {calls:,} calls of a model ran"
 
 
 def _headroom_text(result: Measurement, headroom: int) -> str:
@@ -98,31 +113,6 @@ def _headroom_text(result: Measurement, headroom: int) -> str:
 def _if_large(size: int | None) -> int | None:
     """Every run has a few bytes on the host, such as an optimizer's step counts."""
     return size if size is not None and size >= MIB else None
-
-
-def verdict_line(result: Measurement) -> str:
-    card, peak = f"{result.environment.gpu} ({_card(result)})", peak_text(result)
-    if result.status == "oom":
-        need = result.needed_allocated
-        where = f" on {card}" if result.environment.gpu else ""
-        return f"out of memory{where}" + (f": it needs {format_bytes(need)}" if need else "")
-    if result.status != "ok":
-        return f"no figure: the run ended as {result.status}"
-    why = (
-        result.objection or f"there is no room for {format_bytes(result.allowances)} of allowances"
-    )
-    return {
-        None: f"the peak is {peak}",
-        Verdict.FITS: f"it fits on {card}, with a peak of {peak}",
-        Verdict.FITS_SO_FAR: f"it fits so far on {card}, with a peak of {peak} in {_steps(result)}",
-        Verdict.UNCERTAIN: f"it may not fit on {card}: {why}; the peak is {peak}",
-        Verdict.DOES_NOT_FIT: f"it does not fit on {card}: {why}",
-    }[result.verdict]
-
-
-def _steps(result: Measurement) -> str:
-    steps = result.environment.warmup + result.environment.steps
-    return "1 step" if steps == 1 else f"{steps} steps"
 
 
 def _observed_text(result: Measurement) -> str:
@@ -159,7 +149,8 @@ def _oom_rows(result: Measurement) -> list[tuple[str, str]]:
         need = f"{format_bytes(result.needed_allocated)} allocated, plus {context} for the context"
         rows.append(("would need", f"{need}; the card has {_card(result)}"))
         smallest = f"{result.smallest_gpu}, on which it ran" if result.smallest_gpu else None
-        rows.append(("smallest card", smallest or "it ran on none that `memkit gpus` lists"))
+        if not result.has_caveat(CaveatKind.NO_SMALLEST_CARD):
+            rows.append(("smallest card", smallest or "it ran on none that `memkit gpus` lists"))
     if result.observed is not None:
         rows.append(("observed", _observed_text(result)))
     return rows
@@ -192,7 +183,10 @@ def finding_text(finding: Finding) -> str:
 
 def render_measurement(result: Measurement, title: str = "memkit", verbose: bool = False) -> str:
     environment = result.environment
-    method = ("measured on", f"{environment.label}, torch {environment.torch}, {_steps(result)}")
+    method = (
+        "measured on",
+        f"{environment.label}, torch {environment.torch}, {_extent_text(result)}",
+    )
     parts = [
         wrap(f"{title}: {verdict_line(result)}")
         + "\n"

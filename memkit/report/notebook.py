@@ -9,6 +9,7 @@ from memkit.records.prediction import Prediction
 from memkit.report import measurement, plan, prediction, tradeoffs
 from memkit.report.notes import advice_notes, grouped_caveats
 from memkit.report.tradeoff_picture import tradeoff_pictures
+from memkit.report.verdicts import peak_text
 
 # Dollar signs in a user's text would start a formula without these.
 _NO_MATH = "tex2jax_ignore mathjax_ignore"
@@ -46,7 +47,7 @@ def sweep_html(results: Sequence[Measurement]) -> str:
         sizes.append(r.work.transfer_bytes if r.work else None)
         marked = f"{name} {tradeoffs.UNBEATEN_MARK}" if number in unbeaten else name
         figures = map(measurement.size_text, sizes)
-        rows.append([marked, measurement.peak_text(r), *figures, tradeoffs.time_text(r) or "-"])
+        rows.append([marked, peak_text(r), *figures, tradeoffs.time_text(r) or "-"])
         if r.status != "ok":
             notes.append(f"{name}: {measurement.outcome_text(r)}")
         notes += [f"{name}: caveat: {caveat}" for caveat in grouped_caveats(r.caveats)]

@@ -8,8 +8,8 @@ from memkit.common.words import printable
 from memkit.records.case import describe_case
 from memkit.records.measurement import Measurement
 from memkit.records.plan import SEQ_STEP, Fit, Plan, describe_cards
-from memkit.report.measurement import peak_text
 from memkit.report.terminal import render_table, wrap
+from memkit.report.verdicts import peak_text
 
 PLAN_HEADER = ("#", "configuration", "largest", "speed", "peak VRAM", "headroom", "runs")
 _ORDER = "checkpointing, dtype, optimizer, LoRA, quantized weights, offload"

@@ -13,10 +13,11 @@ from memkit.records.measurement import Measurement
 from memkit.records.plan import Plan
 from memkit.records.prediction import Prediction
 from memkit.report import palette, tradeoffs
-from memkit.report.measurement import moment_text, names_of, peak_text, title_of, usable_memory
+from memkit.report.measurement import moment_text, names_of, title_of, usable_memory
 from memkit.report.plan import configuration, plan_title
 from memkit.report.prediction import COMPONENT_NAMES, prediction_title
 from memkit.report.timeline import lay_out, unit_for
+from memkit.report.verdicts import peak_text
 
 with missing_package("matplotlib", needed_by="a plot"):
     from matplotlib.axes import Axes

@@ -9,8 +9,9 @@ from memkit.common.sizes import format_bytes
 from memkit.records.case import Case, describe_case, techniques_of
 from memkit.records.measurement import Environment, Measurement
 from memkit.report import tradeoffs
-from memkit.report.measurement import outcome_text, peak_text, size_text
+from memkit.report.measurement import outcome_text, size_text
 from memkit.report.terminal import ABSENT, listed, render_table, wrap
+from memkit.report.verdicts import peak_text
 
 _MOST_LISTED = 6
 

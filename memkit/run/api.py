@@ -17,7 +17,7 @@ def measure(
     backend: str = "auto",
     gpu: str | None = None,
     warmup: int = WARMUP,
-    steps: int = STEPS,
+    steps: int | None = STEPS,
     timeout: float | None = TIMEOUT,
     attribute: bool = True,
     snapshot: FilePath | None = None,
@@ -26,6 +26,7 @@ def measure(
     """Runs a Case, a Command, or a function `device -> step`, in a process of its own.
 
     Bad arguments raise. Whatever goes wrong in the workload becomes the result's `status`.
+    `steps=None` follows a Command's whole job.
     `attribute=False` saves the time that the breakdown takes. `snapshot` names a file to write for
     pytorch.org/memory_viz. `advise` runs it again with changes that may save memory.
     """
@@ -39,7 +40,7 @@ def sweep(
     backend: str = "auto",
     gpu: str | None = None,
     warmup: int = WARMUP,
-    steps: int = STEPS,
+    steps: int | None = STEPS,
     timeout: float | None = TIMEOUT,
     attribute: bool = True,
 ) -> Sweep:

@@ -1,5 +1,7 @@
 """The one place that decides whether a job is run again, and how."""
 
+import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -8,44 +10,86 @@ from memkit.backends.selection import on_null, select_backend
 from memkit.catalog.gpus import LARGEST_MEMORY, gpu_profiles
 from memkit.common.errors import BackendUnavailableError
 from memkit.common.sizes import format_bytes
-from memkit.records.caveats import Caveat, CaveatKind
+from memkit.records.caveats import Caveat, CaveatKind, Effect
 from memkit.records.measurement import Verdict, short_message
+from memkit.run.pool import INTERRUPTED
 from memkit.run.results import to_measurement
 from memkit.worker.protocol import Job, RerunReason, Result
 
 Execute = Callable[[Job], Result]
-_STEPS_TO_SETTLE = 3
+_SUSPECTS_TRIED = 64, 256  # in each rerun; then every step runs
+_LEAST_PATIENCE = 120.0  # seconds, with the need of a job that may never end
 
 
 def with_reruns(job: Job, result: Result, execute: Execute) -> Result:
     """What is reported of a job whose first run gave `result`."""
-    # A command at a terminal has shown its output, and one outside the sandbox has written files.
-    may_repeat = not job.has_terminal and (job.command is None or job.is_sandboxed)
-    job, handled = replace(job, has_terminal=False), set[RerunReason]()
-    while may_repeat and (reasons := [r for r in result.rerun_reasons if r not in handled]):
-        handled.add(reasons[0])
-        if reasons[0] is RerunReason.COLD_COMPILE:
-            result = execute(job)  # the cache is filled now, so this gives what later runs give
-        elif job.skip_unused_work:
-            result = execute(job := replace(job, skip_unused_work=False))
+    job = replace(job, has_terminal=False)
+    if job.command is None or job.is_sandboxed:  # one outside the sandbox has written files
+        job, result = _repeated(job, result, execute)
     if result.status == "oom" and job.explain_oom and job.backend.card is not None:
         return _with_its_need(job, result, execute)
     if job.sets_allowances_aside:
-        return _with_allowances_set_aside(job, result, execute)
-    return result
+        result = _with_allowances_set_aside(job, result, execute)
+    return _with_smaller_sizes(job, result, execute) if job.explain_oom else result
+
+
+def _repeated(job: Job, result: Result, execute: Execute) -> tuple[Job, Result]:
+    if RerunReason.COLD_COMPILE in result.rerun_reasons and not _was_cut_short(result):
+        if result.status == "oom" and job.backend.capabilities.plays_cards:
+            execute(as_a_trial(job, result, LARGEST_MEMORY))  # it may have died while compiling
+        # The cache is filled now, so this gives what later runs give.
+        result = _unless_it_fails(execute(job), result)
+    if RerunReason.SKIPPED_WORK_WAS_NEEDED in result.rerun_reasons and job.skip_unused_work:
+        result = execute(job := replace(job, skip_unused_work=False))
+    if job.command is None:
+        return job, result
+    has_failed = result.status in ("error", "crashed")
+    if has_failed and RerunReason.SKIPPING_MAY_HAVE_FAILED in result.rerun_reasons:
+        plain = replace(job, workload=replace(job.script, is_plain=True))
+        again = execute(plain)
+        return (job, result) if again is INTERRUPTED else (plain, again)
+    for count in (*_SUSPECTS_TRIED, None):
+        if result.status != "ok" or not result.suspects:
+            break
+        calls = tuple((each.first, each.last) for each in result.suspects[:count])
+        forced = (*job.script.forced_calls, *calls) if count else ((0, sys.maxsize),)
+        job = replace(job, workload=replace(job.script, forced_calls=forced))
+        again = result if _was_cut_short(result) else _unless_it_fails(execute(job), result)
+        if again is result:
+            return job, _with_caveat(result, _skipped_peak(result))
+        result = again
+    return job, result
+
+
+def _unless_it_fails(again: Result, first: Result) -> Result:
+    """As a command does that has read the terminal's input."""
+    return again if again.status in ("ok", "oom") and not _was_cut_short(again) else first
+
+
+def _was_cut_short(result: Result) -> bool:
+    return result.coverage is not None and result.coverage.was_cut_short
+
+
+def _skipped_peak(result: Result) -> Caveat:
+    reach = result.suspects[0].reach
+    bound = f"up to {format_bytes(int(reach))}" if math.isfinite(reach) else "more"
+    message = f"calls that were skipped may take {bound}; --every-step runs them"
+    return Caveat(CaveatKind.SKIPPED_PEAK, message)
+
+
+def _with_caveat(result: Result, caveat: Caveat) -> Result:
+    return replace(result, caveats=(*result.caveats, caveat))
 
 
 def as_a_trial(job: Job, result: Result, memory: int | None = None) -> Job:
-    """On a null card, of that size. After an OOM, a command goes a little further than it came."""
-    workload = job.workload
-    if job.command and result.status == "oom":
-        further = result.finished_steps + _STEPS_TO_SETTLE
-        workload = replace(workload, steps=min(workload.steps or further, further))
-    backend = on_null(job.backend, memory)
+    """On a null card, of that size. Without the OOM that has ended it, a job may never end."""
+    timeout, done = job.timeout, result.coverage
+    if result.status == "oom" and done and not (done.total_steps or job.script.steps):
+        timeout = timeout or max(_LEAST_PATIENCE, 10 * result.seconds)
     return replace(
         job,
-        workload=workload,
-        backend=backend,
+        timeout=timeout,
+        backend=on_null(job.backend, memory),
         count_memory=True,
         time_steps=False,
         explain_oom=False,
@@ -69,17 +113,26 @@ def _with_its_need(job: Job, result: Result, execute: Execute) -> Result:
     trial = replace(
         roomy, attribute=False, snapshot=False, skip_unused_work=False, sets_allowances_aside=True
     )
-    smallest = _smallest_card(trial, need, job.backend.gpu_memory or 0, execute)
-    return replace(
+    result = replace(
         result,
         need=whole.memory,
+        peak_step=whole.peak_step,
         observed=whole.observed,
         caveats=whole.caveats,
-        smallest_gpu=smallest,
     )
+    if _was_cut_short(whole):
+        message = (
+            f"it needs at least that much: the run without a limit was cut short after "
+            f"{whole.finished_steps:,} steps"
+        )
+        result = _with_caveat(result, Caveat(CaveatKind.NO_NEED, message))
+        return _with_unknown_card(result, "its need is not")
+    return _with_smallest_card(trial, result, need, job.backend.gpu_memory or 0, execute)
 
 
-def _smallest_card(job: Job, need: int, too_small: int, execute: Execute) -> str | None:
+def _with_smallest_card(
+    job: Job, result: Result, need: int, too_small: int, execute: Execute
+) -> Result:
     """Only a run can tell: another card has other kernels, and may fragment."""
     for card in sorted(gpu_profiles(), key=lambda card: card.memory):
         if card.memory > too_small and card.memory - card.context >= need:
@@ -87,15 +140,45 @@ def _smallest_card(job: Job, need: int, too_small: int, execute: Execute) -> str
                 trial = replace(job, backend=select_backend(gpu=card.key))
                 ran = to_measurement(trial, run_again(trial, execute))
                 if ran.has_fitted:
-                    return card.key
+                    return replace(result, smallest_gpu=card.key)
+                if ran.coverage and ran.coverage.was_cut_short:
+                    return _with_unknown_card(result, f"the run on {card.key} was cut short")
                 if ran.verdict is None and ran.status != "unsupported":
-                    break
-    return None
+                    return _with_unknown_card(
+                        result, f"on {card.key}, {short_message(ran.message)}"
+                    )
+    return result
+
+
+def _with_unknown_card(result: Result, reason: str) -> Result:
+    message = f"the smallest card that it fits is not known: {reason}"
+    return _with_caveat(result, Caveat(CaveatKind.NO_SMALLEST_CARD, message))
+
+
+def _with_smaller_sizes(job: Job, result: Result, execute: Execute) -> Result:
+    """For a name such as A100."""
+    first, card = to_measurement(job, result), job.backend.profile
+    for key in card.smaller_sizes if card and first.has_fitted else ():
+        trial = replace(job, backend=select_backend(gpu=key), explain_oom=False, attribute=False)
+        smaller = to_measurement(trial, result)  # it has the same kernels
+        room = (trial.backend.gpu_memory or 0) - (first.environment.context_allowance or 0)
+        is_too_large = (first.peak_allocated or 0) - (first.largest_workspace or 0) > room
+        if not is_too_large and (first.peak_reserved or 0) + first.allowances > room:
+            smaller = to_measurement(trial, run_again(replace(trial, snapshot=False), execute))
+        name = f"{key} ({format_bytes(trial.backend.gpu_memory or 0)}), which has the same name"
+        if is_too_large or smaller.verdict is Verdict.DOES_NOT_FIT:
+            caveat = Caveat(CaveatKind.SMALLER_CARD, f"it does not fit on {name}")
+        elif smaller.has_fitted:
+            caveat = Caveat(CaveatKind.OTHER_SIZE, f"the same holds on {name}")
+        else:
+            caveat = Caveat(CaveatKind.SMALLER_CARD, f"it may not fit on {name}")
+        result = _with_caveat(result, caveat)
+    return result
 
 
 def _with_unknown_need(result: Result, reason: str) -> Result:
     note = Caveat(CaveatKind.NO_NEED, f"how much it needs is not known: {reason}")
-    return replace(result, caveats=(*result.caveats, note))
+    return _with_caveat(result, note)
 
 
 def _with_allowances_set_aside(job: Job, result: Result, execute: Execute) -> Result:
@@ -105,13 +188,18 @@ def _with_allowances_set_aside(job: Job, result: Result, execute: Execute) -> Re
     workspaces can double what it reserves that way; it gives them back when memory is short.
     """
     first, card = to_measurement(job, result), job.backend.card
-    if card is None or first.verdict is not Verdict.UNCERTAIN or first.objection:
+    is_doubted = first.objection and first.objection.kind.effect <= Effect.UNCERTAIN
+    if card is None or first.has_fitted or first.verdict is not Verdict.UNCERTAIN or is_doubted:
+        return result
+    if _was_cut_short(result) or (not job.backend.capabilities.plays_cards and job.command):
         return result
     memory = card.memory - first.allowances
     least = max((first.peak_allocated or 0) - (first.largest_workspace or 0), 1)
     if least + card.context > memory:
         return result
-    second = execute(as_a_trial(job, result, memory))
+    second = run_again(
+        replace(as_a_trial(job, result, memory), sets_allowances_aside=False), execute
+    )
     note = Caveat(
         CaveatKind.SET_ASIDE,
         f"measured with the allowances, {format_bytes(first.allowances)}, taken off the card; with "

@@ -16,7 +16,7 @@ from memkit.common.writing import (
 )
 from memkit.records.attribution import Alive, AtOom, Attribution, Line
 from memkit.records.caveats import Caveat, CaveatKind
-from memkit.records.measurement import Environment, HeldBack, Measurement
+from memkit.records.measurement import Ending, Environment, HeldBack, Measurement, PeakStep
 from memkit.sandbox.policy import NETWORK_VARIABLE
 from memkit.timing.step_time import estimate_seconds
 from memkit.worker.protocol import Job, Result
@@ -44,6 +44,7 @@ def to_measurement(job: Job, result: Result, snapshot: FilePath | None = None) -
         message=result.message,
         case=None if job.command else job.loop.case,
         coverage=result.coverage,
+        peak_step=result.peak_step or _step_of(result.at_oom, result.rank),
         environment=_environment(job, result),
         peak_rss=result.peak_rss,
         step_seconds=result.step_seconds,
@@ -87,7 +88,28 @@ def to_measurement(job: Job, result: Result, snapshot: FilePath | None = None) -
         work=result.trace.total() if result.trace else None,
         estimated_step_seconds=estimate_seconds(result.trace, played)
         if result.trace and played
-        else None,
+        else result.step_seconds_by_parts,
+        estimated_job_seconds=_job_seconds(result),
+    )
+
+
+def _step_of(moment: AtOom | None, rank: int | None) -> PeakStep | None:
+    if moment is None or moment.step is None or moment.phase is None:
+        return None
+    return PeakStep(number=moment.step, phase=moment.phase, rank=rank or 0, inputs=moment.inputs)
+
+
+def _job_seconds(result: Result) -> float | None:
+    """Of a job that was ended early, only if it is known how many such steps it has."""
+    done = result.coverage
+    if not result.job_seconds or done is None:
+        return None
+    if done.ended_by is Ending.ITSELF:
+        return result.job_seconds
+    return (
+        result.job_seconds * done.total_steps / done.steps
+        if done.total_steps and done.steps
+        else None
     )
 
 
@@ -104,7 +126,7 @@ def _environment(job: Job, result: Result) -> Environment:
         backend_reason=backend.reason,
         gpu=backend.gpu_name,
         gpu_memory=backend.gpu_memory,
-        context_allowance=backend.card.context if backend.card else None,
+        context_allowance=backend.card.context * result.contexts if backend.card else None,
         nccl_allowance=_NCCL_BUFFERS if backend.card and world_size > 1 else None,
         memkit=__version__,
         python=result.python or platform.python_version(),

@@ -22,6 +22,7 @@ from memkit.run.advice import advise, check_advisable
 from memkit.run.known_cases import with_known_traits
 from memkit.run.launch.command import CommandLauncher
 from memkit.run.launch.fork import ForkLauncher
+from memkit.run.other_ranks import probe_of, with_doubt_of_the_rest, with_other_ranks
 from memkit.run.pickling import pickle_workload
 from memkit.run.pool import INTERRUPTED, Launcher, Submission, shared_pool
 from memkit.run.reruns import run_again, with_reruns
@@ -41,18 +42,20 @@ _KILL_SECONDS = 5
 @dataclass(frozen=True)
 class Schedule:
     warmup: int = WARMUP
-    steps: int = STEPS
+    steps: int | None = STEPS  # None is for the whole job of a Command
     timeout: float | None = TIMEOUT
     attribute: bool = True
     snapshot: FilePath | None = None
     explain_oom: bool = True
     sets_allowances_aside: bool = False
     advise: bool = False
+    checks_other_ranks: bool = True
     keeps_files: bool = True  # for reading, what a command has written
 
     def __post_init__(self) -> None:
         check_count("warmup", self.warmup, least=0)
-        check_count("steps", self.steps)
+        if self.steps is not None:
+            check_count("steps", self.steps)
         check_timeout(self.timeout)
 
 
@@ -78,6 +81,7 @@ class Run:
         self._outcome: Future[Result] = Future()
         self._is_interrupted = False
         self.jobs_run = 1
+        self._probe: Future[Result] | None = None  # of the last rank
 
     @property
     def identity(self) -> Hashable:
@@ -96,7 +100,7 @@ class Run:
             attribute=schedule.attribute,
             snapshot=schedule.snapshot is not None,
             explain_oom=schedule.explain_oom,
-            sets_allowances_aside=schedule.sets_allowances_aside,
+            sets_allowances_aside=schedule.sets_allowances_aside or isinstance(self._work, Script),
             has_terminal=self._say is not None,
             import_path=tuple(sys.path),
         )
@@ -115,8 +119,15 @@ class Run:
                 self._is_timed_apart = can.measures_vram
                 job = replace(job, time_steps=not can.measures_vram)
         self.job, self._launcher = job, launcher_for(job)
+        if isinstance(self._launcher, CommandLauncher) and not self._launcher.shares_files:
+            self._launcher.on_world_size = self._start_probe
         self._pool.submit(Submission(job, self._launcher)).add_done_callback(self._start_thread)
         return self
+
+    @property
+    def progress(self) -> Result | None:
+        """A command's figures so far."""
+        return self._launcher.progress() if isinstance(self._launcher, CommandLauncher) else None
 
     @property
     def is_done(self) -> bool:
@@ -178,7 +189,10 @@ class Run:
         threading.Thread(target=work, name="memkit-run", daemon=True).start()
 
     def _follow_up(self, first: Result) -> Result:
-        job, result = self.job, with_reruns(self.job, first, self._execute)
+        job, result = self._with_other_ranks(first)
+        result = with_reruns(job, result, self._execute)
+        if job.command and result.status == "ok":
+            result = with_doubt_of_the_rest(job, result)
         if result.status == "ok" and self._is_timed_apart:
             timing = replace(job, count_memory=False, time_steps=True, explain_oom=False)
             timed = run_again(timing, self._execute)
@@ -188,6 +202,29 @@ class Run:
             advice = advise(job, result, self._try_all)
             result = replace(result, advice=None if self._is_interrupted else advice)
         return replace(result, held_back=first.held_back)
+
+    def _start_probe(self, world_size: int) -> None:
+        """Beside the first rank, as soon as it is plain that there are others."""
+        assert self._launcher
+        command, can = self.job.script.command, self.job.backend.capabilities
+        is_wanted = self._schedule.checks_other_ranks and can.makes_values_up
+        # Under a launcher, each rank has a memkit of its own.
+        is_wanted = is_wanted and command.ranks is None and "LOCAL_RANK" not in os.environ
+        with self._pool.lock:
+            if is_wanted and self._probe is None and not self._is_interrupted:
+                probe = Submission(probe_of(self.job, world_size), self._launcher)
+                self._probe = self._pool.submit(probe, urgent=True)
+
+    def _with_other_ranks(self, first: Result) -> tuple[Job, Result]:
+        is_whole = first.status == "ok" and not (first.coverage and first.coverage.was_cut_short)
+        if self.job.command and is_whole and (first.world_size or 1) > 1:
+            self._start_probe(first.world_size or 1)
+        probe = self._probe.result() if self._probe else None
+        if probe is None or (first.status == "ok" and not is_whole) or (first.world_size or 1) < 2:
+            return self.job, first
+        if first.status not in ("ok", "oom"):
+            return self.job, first
+        return with_other_ranks(self.job, first, probe, self._execute)
 
     def _try_all(self, jobs: Sequence[Job]) -> list[Result]:
         assert self._launcher
@@ -227,13 +264,25 @@ def _announcement(job: Job) -> str:
     if job.changes:
         return f"trying {' and '.join(change.title for change in job.changes)}"
     if job.backend.gpu_memory == LARGEST_MEMORY:
-        return "it does not fit; running its first steps again on a null card without a limit"
+        return "it does not fit; running it again on a null card without a limit"
+    if job.command and job.script.is_plain:
+        return "skipping may have made it fail; running it again with every step"
+    if job.command and job.script.forced_calls:
+        return f"running it again on a null {job.backend.gpu_name}, with calls that may peak higher"
+    if job.command and isinstance(ranks := job.command.ranks, tuple):
+        return f"running it on a null {job.backend.gpu_name}, as ranks {', '.join(map(str, ranks))}"
     return f"running it again on a null {job.backend.gpu_name}"
 
 
 def _as_work(workload: Workload | Script | Loop, schedule: Schedule) -> Script | Loop:
     if isinstance(workload, Script | Loop):
         return workload
+    if schedule.steps is None:
+        if not isinstance(workload, Command):
+            raise ValueError(
+                "steps=None runs a Command to its end; a step of your own needs a count"
+            )
+        return Script(workload, keeps_files=schedule.keeps_files)
     if isinstance(workload, Command):
         steps = schedule.warmup + schedule.steps
         return Script(workload, steps, schedule.warmup, keeps_files=schedule.keeps_files)

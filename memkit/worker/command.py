@@ -20,9 +20,10 @@ from memkit.compat.compiler import import_compiler
 from memkit.distributed import ranks
 from memkit.distributed.launchers import adapt_spawn
 from memkit.probes.observer import Observer
+from memkit.records.measurement import Ending
 from memkit.worker.protocol import Job
 from memkit.worker.session import Session, process_device
-from memkit.worker.steps import StepFinder
+from memkit.worker.whole_job import WholeJob
 
 _opened: list[Session] = []
 
@@ -52,9 +53,11 @@ class CommandProcess:
             end_with_parent()  # a kill of the caller's process group would miss it
         import_compiler()
         self._session = Session(self._job, self._folder, process_device(self._job.backend.name))
-        self._session.open()
+        self._whole = WholeJob(self._session, self._folder, self._stop)
+        self._session.complete = self._whole.complete
+        self._session.open(self._whole)
+        self._whole.open()
         _opened.append(self._session)
-        self._steps = StepFinder(self._session.events, script, self._session, self._stop)
         if self._job.backend.capabilities.runs_kernels:
             self._session.start_sampling_rss()
         self._session.device.when_first_used(ranks.local_rank, self._start_counting)
@@ -67,35 +70,39 @@ class CommandProcess:
             os.register_at_fork(after_in_child=self._after_fork)
 
     def _start_counting(self) -> None:
-        session, finding_steps = self._session, self._steps.start()
+        session, finding_steps = self._session, self._whole.steps.start()
         session.observer = Observer(session.events, session.enter_inference)
         try:
             session.start_counting()
+            self._whole.start()
         except UnsupportedError as refusal:  # raised here, it would be the script's own failure
             self._why_not_counting = refusal
             finding_steps.close()
         except Exception as error:
             session.blame_memkit(error)
 
-    def _stop(self) -> None:
+    def _stop(self, ending: Ending) -> None:
+        self._whole.ending, self._session.is_stopping = ending, True
         self._report(None, was_stopped=True)
         self._session.wait_to_be_ended()  # an exception would run handlers, which may save
 
     def _report(self, error: BaseException | None, was_stopped: bool = False) -> None:
         """`error` is what ended the script, if anything did."""
-        session = self._session
+        session, whole = self._session, self._whole
+        if isinstance(error, KeyboardInterrupt) and whole.has_begun:
+            error, whole.ending = None, Ending.SIGNAL
         if error := error or self._why_not_counting:
             return session.fail(error)
         if not session.is_counting:
             return session.fail(UnsupportedError("the script never used the GPU"), was_idle=True)
         try:
-            self._steps.finish(was_stopped)
+            whole.steps.finish(was_stopped=whole.ending is Ending.STEPS)
             observed = session.stop_counting()
         except UnsupportedError as refusal:
             return session.fail(refusal)
         except Exception as failure:
             return session.blame_memkit(failure, waits=was_stopped)
-        session.finish(self._steps.caveats(observed, was_stopped), was_stopped)
+        session.finish(whole.caveats(observed), was_stopped)
 
     def _after_fork(self) -> None:
         """A fork can use CUDA only if its parent has not. Then it is measured by itself."""

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import cast
+from typing import NamedTuple, cast
 
 from memkit.backends.installed import installed_torch
 from memkit.backends.selection import Backend
@@ -19,7 +19,15 @@ from memkit.records.attribution import AtOom, Attribution, Finding
 from memkit.records.case import Case
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.command import Command
-from memkit.records.measurement import Coverage, HeldBack, Observed, OtherMemory, PhasePeaks, Status
+from memkit.records.measurement import (
+    Coverage,
+    HeldBack,
+    Observed,
+    OtherMemory,
+    PeakStep,
+    PhasePeaks,
+    Status,
+)
 from memkit.records.work import StepTrace
 
 WORKER_VARIABLE = "MEMKIT_WORKER"  # set in every measured process
@@ -33,6 +41,25 @@ class RerunReason(Enum):
 
     COLD_COMPILE = auto()  # compiling takes memory that later runs do not
     SKIPPED_WORK_WAS_NEEDED = auto()  # see `Job.skip_unused_work`
+    SKIPPING_MAY_HAVE_FAILED = auto()  # the script has failed after it got a stand-in
+
+
+class Suspect(NamedTuple):
+    """Calls that were skipped, and the level that the job may reach if they run."""
+
+    reach: float
+    first: int
+    last: int
+
+
+class CardUse(NamedTuple):
+    """What one process has taken of one card."""
+
+    card: str
+    is_its_own: bool
+    allocated: int  # at the peak
+    reserved: int
+    kept: int  # reserved still, at its end
 
 
 @dataclass(frozen=True)
@@ -61,6 +88,9 @@ class Script:
     torch_version: str = field(default_factory=lambda: installed_torch().version)  # the caller's
     keeps_files: bool = True  # for reading; a search keeps none of its many runs'
     is_repeated: bool = False  # as for advice
+    forced_calls: tuple[tuple[int, int], ...] = ()  # the first and the last of those that must run
+    is_plain: bool = False  # it gets no stand-in for a call, nor a number that is followed
+    stands_for_all_ranks: bool = False  # although its command names some
 
 
 @dataclass(frozen=True)
@@ -113,9 +143,9 @@ class MemoryFigures:
     steady_peak_allocated: int | None
     phase_peaks: PhasePeaks | None
     other: OtherMemory
-    attribution: Attribution | None
-    findings: tuple[Finding, ...]
-    snapshot: bytes | None
+    attribution: Attribution | None = None
+    findings: tuple[Finding, ...] = ()
+    snapshot: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -146,10 +176,18 @@ class Result:
     was_idle: bool = False  # so its status says nothing of the job
     ends_command: bool = False  # it has made its steps, or must stop, and waits to be killed
     oom_in_last_step: str | None = None  # caught; but only the caller sees the exit status
+    coverage: Coverage | None = None
+    peak_step: PeakStep | None = None
+    job_seconds: float | None = None  # of the steps that it has made
+    step_seconds_by_parts: float | None = None  # for want of a trace
+    suspects: tuple[Suspect, ...] = ()
+    opening: tuple[tuple[int, str | None], ...] = ()  # the peaks and inputs of its first steps
+    cards: tuple[CardUse, ...] = ()
+    lifetime: tuple[float, float] = (0, 0)  # of its use of the device
     # Added by the caller:
+    contexts: int = 1  # on the fullest card
     ranks: tuple[Result, ...] = ()  # of a command: those that ran, in their order
     held_back: HeldBack | None = None
-    coverage: Coverage | None = None
     exit_status: int = 0
     need: MemoryFigures | None = None  # after an OOM: the figures on a card without a limit
     smallest_gpu: str | None = None

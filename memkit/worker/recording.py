@@ -2,6 +2,7 @@
 
 import linecache
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 
@@ -15,6 +16,8 @@ from memkit.probes.callers import USER, authorship, running_sites
 from memkit.probes.events import (
     Events,
 )
+from memkit.probes.ledger import Window
+from memkit.probes.peak_step import PeakWatch
 from memkit.probes.phases import PhaseProbe
 from memkit.records.attribution import AtOom
 from memkit.records.caveats import Caveat, CaveatKind
@@ -43,8 +46,8 @@ class Recording:
                 job.snapshot,
                 may_pause=job.skip_unused_work,
             )
-        on_cut = self._attribution.end_phase if self._attribution else None
-        self._phases = PhaseProbe(events, self._ledger, on_cut)
+        self.peak_watch = PeakWatch(events) if job.command else None
+        self._phases = PhaseProbe(events, self._ledger, self._end_phase)
 
     @property
     def peak_so_far(self) -> int:
@@ -82,10 +85,33 @@ class Recording:
             self._steady_peak = max(self._steady_peak or 0, past.peak_allocated)
         if self._attribution:
             self._attribution.end_step(past.peak_allocated, steady, whole)
+        if self.peak_watch:
+            self.peak_watch.end_step(steady, whole)
+
+    def _end_phase(self, phase: str, past: Window) -> None:
+        if self._attribution:
+            self._attribution.end_phase(phase, past.last.events)
+        if self.peak_watch:
+            self.peak_watch.end_phase(phase, past.peak_allocated)
+
+    def restart(self) -> None:
+        """Between two steps: all so far was set-up."""
+        self._steady_peak = None
+        self._phases.restart()
+        if self._attribution:
+            self._attribution.restart()
+        if self.peak_watch:
+            self.peak_watch.restart()
+
+    def before_a_real_call(self) -> None:
+        if self._attribution and self._attribution.has_skipped_steps:
+            self._ledger.update()
+            self._attribution.drop_skipped_steps(self._step.peak_allocated)
 
     def describe_oom(self, requested: int) -> AtOom:
         """While the allocator waits to raise its error."""
         site, through = running_sites()
+        watch = self.peak_watch
         if site is None or authorship(site.file) != USER:  # autograd's thread has no such frames
             forward = forward_origin()
             site, through = forward.site or site, through or forward.library_site
@@ -97,27 +123,33 @@ class Recording:
             allocated=torch.cuda.memory_allocated(self._device.torch_device),
             reserved=torch.cuda.memory_reserved(self._device.torch_device),
             alive=self._attribution.alive_now(self._phases.present) if self._attribution else None,
+            step=watch.step if watch else None,
+            phase=self._phases.present if watch else None,
+            inputs=watch.inputs if watch else None,
         )
 
     def enter_inference(self, phase: str | None) -> None:
         self._phases.enter_inference(phase)
 
-    def finish(self) -> MemoryFigures:
+    def finish(self, shapes_varied: bool = False) -> MemoryFigures:
         self._phases.close()
         self._ledger.close(self._step)
         self._ledger.close(self._whole_run)
         self._device.check_figures()
         peaks, reserved = self._phases.peaks, self._whole_run.peak_reserved or 0
-        explained = self._attribution.finish(peaks, reserved) if self._attribution else None
+        explained = (
+            self._attribution.finish(peaks, reserved, shapes_varied) if self._attribution else None
+        )
         self._undo.close()
         attribution, findings = explained or (None, ())
+        snapshot = self._attribution.export_snapshot() if self._attribution else None
+        return replace(self.so_far(), attribution=attribution, findings=findings, snapshot=snapshot)
+
+    def so_far(self) -> MemoryFigures:
         return MemoryFigures(
             peak_allocated=self._whole_run.peak_allocated,
             peak_reserved=self._whole_run.peak_reserved,
             steady_peak_allocated=self._steady_peak,
             phase_peaks=self._phases.peaks,
             other=self._device.other_memory(),
-            attribution=attribution,
-            findings=findings,
-            snapshot=self._attribution.export_snapshot() if self._attribution else None,
         )

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
@@ -27,9 +28,10 @@ from memkit.compat.compiler import compiled_with_cold_cache
 from memkit.distributed import ranks
 from memkit.distributed.lone_rank import LoneRank
 from memkit.distributed.objects import ObjectExchange
-from memkit.integrations import Process, libraries
+from memkit.integrations import Process, Training, libraries
 from memkit.probes.hooks import TorchEvents
 from memkit.probes.observer import Observer
+from memkit.probes.peak_step import PeakWatch
 from memkit.probes.rss import RssSampler
 from memkit.probes.work.counter import WorkCounter
 from memkit.records.attribution import AtOom, package_of
@@ -42,6 +44,7 @@ from memkit.worker.changes import Changes
 from memkit.worker.failures import describe_failure, extension_advice, where_it_was_raised
 from memkit.worker.null_run import CommandOnNull, FunctionOnNull
 from memkit.worker.protocol import (
+    GRACE_SECONDS,
     TIMEOUT_STATUS,
     Job,
     MemoryFigures,
@@ -89,7 +92,7 @@ class Session:
         self._rank: LoneRank | None = None
         self._caveat_sources: list[Callable[[], list[Caveat]]] = [lambda: self._libraries.caveats]
         self._recording: Recording | None = None
-        self._work: WorkCounter | None = None
+        self.work: WorkCounter | None = None
         self._rss: RssSampler | None = None
         self._changes: Changes | None = None
         self._found = Result("ok")  # grows as the run goes on
@@ -102,9 +105,14 @@ class Session:
         self._ending = threading.RLock()  # the workload and the timeout may end the run at once
         self._has_clock = False
         self.has_ended = False
+        # For a command:
+        self.peak_watch: PeakWatch | None = None
+        self.complete: Callable[[Result], Result] = lambda result: result
+        self.is_out_of_time = self.is_stopping = False
 
-    def open(self) -> None:
+    def open(self, training: Training | None = None) -> None:
         """Starts the clock and readies the device, without starting CUDA."""
+        self._libraries.training = training
         self._start_clock()
         if self.job.card is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.job.card
@@ -162,8 +170,9 @@ class Session:
         """Starts CUDA, if that is the device."""
         self._found = replace(self._found, allocator_settings=allocator_settings())
         self._recording = Recording(self.events, self.device, self.job)
+        self.peak_watch = self._recording.peak_watch
         if self.job.count_work and (log := OPERATOR_LOG.load()):
-            self._work = WorkCounter(log, self.device.torch_device)
+            self.work = WorkCounter(log, self.device.torch_device)
         self.device.watch_for_oom(self._describe_oom)
         self._start_clock()
         if self._is_script:
@@ -194,14 +203,14 @@ class Session:
 
     def count_work_from_here(self) -> None:
         """Until the step ends. The last step that is counted is the one that is reported."""
-        if self._work is not None:
-            self._work.start()
+        if self.work is not None:
+            self.work.start()
 
     def end_step(self, steady: bool) -> None:
         """A step is steady if it comes after the warm-up."""
         assert self._recording is not None
-        if self._work is not None:
-            self._work.stop(self.world_size())
+        if self.work is not None:
+            self.work.stop(self.world_size())
         self._recording.end_step(steady)
         if self.observer:
             self.observer.end_step()
@@ -215,6 +224,18 @@ class Session:
         assert self._recording is not None
         self._recording.end_step(steady, whole=False)
 
+    def restart(self) -> None:
+        """The steps so far were none."""
+        assert self._recording is not None
+        self._recording.restart()
+        if self.observer:
+            self.observer.restart()
+        self.finished_steps = 0
+
+    def before_a_real_call(self) -> None:
+        if self._recording is not None:
+            self._recording.before_a_real_call()
+
     def skip_cycles(self, length: int, times: int) -> None:
         """Counts the last `length` steps that many times more, unless attribution needs one."""
         assert self._recording and self.null
@@ -225,8 +246,8 @@ class Session:
     def stop_counting(self) -> Observed:
         assert self._recording is not None
         observed = self.observer.finish() if self.observer else None
-        memory = self._recording.finish()
-        trace, work_caveats = self._work.finish() if self._work else (None, ())
+        memory = self._recording.finish(observed is not None and observed.shapes_varied)
+        trace, work_caveats = self.work.finish() if self.work else (None, ())
         if observed is not None and self._is_script:
             memory = _of_fullest_card(_with_true_phases(memory, observed), self.device)
         self._used_device = memory.peak_allocated > 0
@@ -250,6 +271,16 @@ class Session:
 
     def note_step_seconds(self, seconds: Sequence[float]) -> None:
         self._found = replace(self._found, step_seconds=tuple(seconds))
+
+    def publish(self, caveats: Callable[[Observed], list[Caveat]]) -> None:
+        """A script's figures so far."""
+        if self._recording and self.observer and os.getpid() == self._pid:
+            observed = self.observer.so_far()
+            memory = _with_true_phases(self._recording.so_far(), observed)
+            result = Result("ok", memory=_of_fullest_card(memory, self.device), observed=observed)
+            result = replace(self._completed(result, caveats(observed)), used_device=True)
+            with suppress(OSError):  # a full disk is told of at the end
+                self._folder.write_progress(result)
 
     def finish(self, caveats: Sequence[Caveat] = (), was_stopped: bool = False) -> None:
         """Ends a run in which nothing was raised to the top."""
@@ -309,6 +340,17 @@ class Session:
     def _write(self, result: Result, caveats: Sequence[Caveat] = ()) -> None:
         if os.getpid() != self._pid:  # a fork that the workload let run on
             return
+        complete = self._completed(result, caveats)
+        with self._ending:
+            if not self.has_ended:
+                self.has_ended = True
+                try:
+                    self._folder.write_result(complete)
+                except OSError as error:  # the caller finds no result, and looks at the disk
+                    if not says_disk_is_full(error):
+                        raise
+
+    def _completed(self, result: Result, caveats: Sequence[Caveat]) -> Result:
         every = [*caveats, *self.device.caveats(failed=result.status != "ok")]
         every += [caveat for source in self._caveat_sources for caveat in source()]
         every += [
@@ -334,17 +376,11 @@ class Session:
             oom = self.device.last_oom
             is_recent = oom is not None and oom is not self._oom_before_step
             complete = replace(complete, at_oom=oom.moment if oom and is_recent else result.at_oom)
+        elif result.status == "ok" and self.device.largest_oom:  # the workload went on
+            complete = replace(complete, at_oom=self.device.largest_oom)
         if self._is_script:
-            world_size = max(self._world_size, self.world_size())
-            complete = replace(complete, rank=ranks.own_rank(), world_size=world_size)
-        with self._ending:
-            if not self.has_ended:
-                self.has_ended = True
-                try:
-                    self._folder.write_result(complete)
-                except OSError as error:  # the caller finds no result, and looks at the disk
-                    if not says_disk_is_full(error):
-                        raise
+            complete = replace(complete, world_size=max(self._world_size, self.world_size()))
+        return self.complete(complete)
 
     def _rerun_reasons(self, result: Result) -> tuple[RerunReason, ...]:
         if result.status == "timeout":
@@ -360,7 +396,11 @@ class Session:
         assert self.job.timeout is not None
         deadline = (self.job.started or time.time()) + self.job.timeout
         time.sleep(max(0.0, deadline - time.time()))
-        self._time_out(self.job.timeout)
+        if self._is_script:  # its next call or step ends it, with a whole report
+            self.is_out_of_time = True
+            time.sleep(GRACE_SECONDS / 2)
+        if not self.is_stopping:
+            self._time_out(self.job.timeout)
 
     def _watch_for_a_stall(self) -> None:
         assert self.null

@@ -1,20 +1,23 @@
 """Finds the steps of a script that knows nothing of memkit, from events alone."""
 
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 from memkit.probes.events import (
     BackwardEnded,
     BackwardStarted,
     Events,
+    ModelCalled,
     ModuleEntered,
     OptimizerMade,
     UpdateEnded,
 )
 from memkit.records.caveats import Caveat, CaveatKind
-from memkit.records.measurement import Observed
+from memkit.records.measurement import Ending, Observed
 from memkit.worker.protocol import Script
+
+_MOST_PROBING_PASSES = 32
 
 
 class Recorder(Protocol):
@@ -24,6 +27,7 @@ class Recorder(Protocol):
     def count_work_from_here(self) -> None: ...
     def end_step(self, steady: bool) -> None: ...
     def end_tail(self, steady: bool) -> None: ...
+    def restart(self) -> None: ...
 
 
 class StepFinder:
@@ -31,11 +35,17 @@ class StepFinder:
 
     One step can take several calls of an optimizer: a GAN has two optimizers, and DeepSpeed calls
     one for each part of the parameters. A step ends with the call that came last in the first one.
-    A script that has no optimizer at all makes a step with each backward.
+    A script that has no optimizer at all makes a step with each backward. If it changes no weight,
+    those may be trials of a batch size, so it gets some more in which to make an optimizer.
     """
 
     def __init__(
-        self, events: Events, script: Script, recorder: Recorder, stop: Callable[[], None]
+        self,
+        events: Events,
+        script: Script,
+        recorder: Recorder,
+        stop: Callable[[], None],
+        changes_weights: Callable[[], bool] = lambda: True,
     ) -> None:
         self._events, self._script, self._recorder, self._stop = events, script, recorder, stop
         self._parts: dict[Hashable, None] = {}  # of a step, in the order of their first calls
@@ -43,13 +53,16 @@ class StepFinder:
         self._has_optimizer = False
         self._in_set_up, self._in_backward = True, False
         self._step_is_due = False
-        self._ended = self._ended_without_optimizer = 0
+        self.steps_made = 0
+        self._is_probing = False
+        self._changes_weights = changes_weights
         events.subscribe({OptimizerMade: self._note_optimizer})
 
     def start(self) -> ExitStack:
         """Before the probes subscribe, so that set-up has ended when they see the first forward."""
         return self._events.subscribe(
             {
+                ModelCalled: self._before_forward,
                 ModuleEntered: self._before_forward,
                 BackwardStarted: self._before_backward,
                 BackwardEnded: self._after_backward,
@@ -57,45 +70,69 @@ class StepFinder:
             }
         )
 
-    @property
-    def steps_made(self) -> int:
-        """Backward passes before an optimizer was made, as in a warm-up, do not count."""
-        return self._ended - (self._ended_without_optimizer if self._has_optimizer else 0)
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Around what a trainer is known to try out before it trains."""
+        self._is_probing = True
+        try:
+            yield
+        finally:
+            self._is_probing = False
+            self._restart()
+
+    def _restart(self) -> None:
+        self._parts, self._has_repeated, self._step_is_due = {}, False, False
+        if not self._in_set_up:
+            self._recorder.end_tail(steady=False)
+            self._recorder.restart()
+            self.steps_made = 0
+            self._before_step()
+
+    def _stop_if_done(self) -> None:
+        wanted = self._script.steps
+        if wanted is None or self.steps_made < wanted or self._is_probing:
+            return
+        may_be_probing = not self._has_optimizer and not self._changes_weights()
+        if not may_be_probing or self.steps_made >= wanted + _MOST_PROBING_PASSES:
+            self._stop()
 
     def finish(self, was_stopped: bool) -> None:
+        """`was_stopped` is for a stop after the last wanted step."""
         if self._step_is_due:  # by a backward, in a script without an optimizer
             self._count_step()
         elif not was_stopped or self._script.steps == 1:
-            self._recorder.end_tail(steady=self._ended > self._script.warmup)
+            self._recorder.end_tail(steady=self.steps_made > self._script.warmup)
 
-    def caveats(self, observed: Observed, was_stopped: bool) -> list[Caveat]:
+    def caveats(self, observed: Observed, ending: Ending, has_evaluated: bool) -> list[Caveat]:
         steps, caveats = self.steps_made, []
+        was_stopped = ending is not Ending.ITSELF
         if steps == 1 and self._has_optimizer:
             message = (
                 "only one step ran; the second, with the optimizer's state, often peaks higher"
             )
             caveats.append(Caveat(CaveatKind.ONE_STEP, message))
-        if steps < (self._script.steps or 0):
+        if steps < (self._script.steps or 0) and not was_stopped:
             caveats.append(Caveat(CaveatKind.FEW_STEPS, f"the script ended after {steps} steps"))
-        if observed.shapes_varied:
+        if observed.shapes_varied and was_stopped:
             message = "input shapes varied between steps, so a batch that was not seen can peak "
-            advice = "higher; measure the longest batch, or more steps"
+            advice = "higher; let the whole job run"
             caveats.append(Caveat(CaveatKind.VARIED_SHAPES, message + advice))
-        if was_stopped and not observed.evaluation:
+        if was_stopped and not has_evaluated:
             message = (
                 f"the run was ended after {steps} steps, before any evaluation; if the script "
-                "evaluates, that can peak higher, so have it do so within those steps"
+                "evaluates, that can peak higher, so let the whole job run"
             )
             caveats.append(Caveat(CaveatKind.NO_EVALUATION, message))
         return caveats
 
     def _note_optimizer(self, _: OptimizerMade) -> None:
-        self._has_optimizer = True
-        self._step_is_due = self._step_is_due and bool(self._parts)
+        had_one, self._has_optimizer = self._has_optimizer, True
+        if not had_one and (self.steps_made or self._step_is_due):
+            self._restart()  # those passes were a warm-up, or trials
 
-    def _before_forward(self, call: ModuleEntered) -> None:
+    def _before_forward(self, call: ModelCalled | ModuleEntered) -> None:
         self._end_set_up()
-        if call.is_outermost and call.with_gradients:
+        if (isinstance(call, ModelCalled) or call.is_outermost) and call.with_gradients:
             self._before_training()
 
     def _before_backward(self, event: BackwardStarted) -> None:
@@ -123,8 +160,7 @@ class StepFinder:
         self._parts.setdefault(part)
         if not is_new:
             self._has_repeated = True
-            if self.steps_made == self._script.steps:
-                self._stop()
+            self._stop_if_done()
         if is_new and not self._has_repeated and self.steps_made == 1:
             return self._before_step()  # it completes the first step
         if part == next(reversed(self._parts)):
@@ -147,20 +183,18 @@ class StepFinder:
     def _before_training(self) -> None:
         """Before a forward or a backward. Only now is it plain that some steps have ended."""
         if self._step_is_due and not self._has_optimizer:
-            self._ended_without_optimizer += 1
             self._count_step()
-        if self.steps_made == self._script.steps:
-            self._stop()
+        self._stop_if_done()
 
     def _end_step(self) -> None:
         self._count_step()
         # More calls may follow that belong to the first step.
-        if self.steps_made == self._script.steps and self._script.steps > 1:
-            self._stop()
+        if self.steps_made > 1:
+            self._stop_if_done()
 
     def _count_step(self) -> None:
         self._end_set_up()
         self._recorder.end_step(steady=self.steps_made >= self._script.warmup)
-        self._ended += 1
+        self.steps_made += 1
         self._before_step()
         self._step_is_due = False

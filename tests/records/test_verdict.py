@@ -10,7 +10,7 @@ from memkit.pytest_plugin.gating import limit_objection
 from memkit.records.advice import Application, Change
 from memkit.records.command import Command
 from memkit.records.measurement import Coverage, Ending
-from memkit.report.measurement import verdict_line
+from memkit.report.verdicts import verdict_line
 from memkit.run.advice import advise
 from memkit.run.results import to_measurement
 from memkit.worker.protocol import Job, Result, Script

@@ -39,7 +39,9 @@ from memkit.probes.attribution.totals import LeakWatch
 from memkit.probes.events import (
     BackwardStarted,
     Events,
+    ModelCalled,
     UpdateStarted,
+    WorkSkipped,
 )
 from memkit.probes.findings.evidence import Evidence
 from memkit.probes.findings.rules import find_causes
@@ -52,6 +54,8 @@ from memkit.records.measurement import INFERENCE_PHASES, PhasePeaks
 _MOST_ENTRIES = 750_000
 _MOST_INPUTS_CLAIMED = 100  # for a step that calls a model over and over
 _MOST_CALLS_NOTED = 5000
+_STEPS_READ_ALWAYS = 16
+_MOST_EVENTS_UNREAD = 50_000
 # Why a step's history is kept.
 _SET_UP, _FIRST_STEP, _PEAK, _STEADY_PEAK = "set-up", "first step", "peak", "steady peak"
 
@@ -79,6 +83,8 @@ class AttributionRecorder:
 
     Keeping it is slow too. With `may_pause`, recording pauses once a step has added nothing,
     and resumes for good when a step peaks higher. If that peak never recurs, it is missed.
+
+    Even dropping it takes longer than a skipped step does, so such steps share one history.
     """
 
     def __init__(
@@ -110,13 +116,19 @@ class AttributionRecorder:
         self._shapes, self._held_before_step = Shapes(), 0
         self._largest_graph: int | None = None
         self._sharded_over = 1
+        self._is_skipping = self.has_skipped_steps = False
         self._collections = collections
         self._labeller = OriginLabeller(self._enter_module, self._leave_module)
         self._undo.push(self._labeller.install(events))
         self._undo.push(watch_attention(self._labeller.noting, self._shapes))
         self._undo.push(
             events.subscribe(
-                {UpdateStarted: self._owners.add_optimizer, BackwardStarted: self._before_backward}
+                {
+                    UpdateStarted: self._owners.add_optimizer,
+                    BackwardStarted: self._before_backward,
+                    ModelCalled: self._note_skipping,
+                    WorkSkipped: self._note_skipping,
+                }
             )
         )
         self._undo.push(patches.RECORD_HISTORY.apply(self._around_setting_history))
@@ -145,9 +157,9 @@ class AttributionRecorder:
         if self._is_paused:
             return
         claims: list[Claim] = []
-        if phase in ("forward", *INFERENCE_PHASES):
+        if phase in ("forward", *INFERENCE_PHASES) and not self._is_skipping:
             claims = self._owners.parameters()
-        elif phase == "backward":
+        elif phase == "backward" and not self._is_skipping:
             claims = self._owners.gradients()
         stream = torch.cuda.current_stream(self._device).cuda_stream
         self._boundaries.append(Boundary(events - self._events_before_step, claims, phase, stream))
@@ -156,20 +168,51 @@ class AttributionRecorder:
     def end_step(self, peak: int, steady: bool, whole: bool) -> None:
         """Call after the step's last `end_phase`. `whole` is False for a script's tail."""
         reasons = self._reasons_to_keep(peak, steady)
-        if reasons or not self._is_paused:
+        now, unread = self._ledger.update(), self._events_before_step
+        if self._step > 1 and steady and whole:  # the first makes the optimizer's state
+            self._leak_watch.note_step(now.blocks, now.requested, self._segments)
+        else:
+            self._leak_watch.note_other(now.blocks, now.requested)
+        self.has_skipped_steps = (
+            self._is_skipping and not reasons and now.events - unread < _MOST_EVENTS_UNREAD
+        )
+        if reasons or not (self._is_paused or self.has_skipped_steps):
             with collector_paused():
-                self._read_step(peak, reasons, counts_for_leaks=steady and whole)
-        elif steady:
+                self._read_step(peak, reasons)
+            if steady and whole:
+                self._leak_watch.note_segments(self._segments)
+        elif steady and self._is_paused:
             self._leak_watch.rule_out()
         self._step += 1
         self._whole_steps += whole and self._step > 1
         self._calls, self._open_call = [], None
         self._held_before_step = allocator.read_totals(self._device.index)[0]
 
+    def _note_skipping(self, event: ModelCalled | WorkSkipped) -> None:
+        self._is_skipping = isinstance(event, WorkSkipped) and self._step > _STEPS_READ_ALWAYS
+
+    @_never_fails_the_run
+    @collector_paused()
+    def drop_skipped_steps(self, peak_of_this_step: int) -> None:
+        """So that a step that runs has a history of its own."""
+        self.has_skipped_steps = False
+        if peak_of_this_step <= min(self._highest.values()):
+            self._drop_history()
+            self._boundaries, self._events_before_step = [], self._ledger.update().events
+
+    def restart(self) -> None:
+        """All so far was set-up."""
+        self._kept.pop(_STEADY_PEAK, None)
+        for history in self._kept.values():
+            history.step, history.phases = 0, [(end, "setup") for end, _ in history.phases]
+        self._kept = dict.fromkeys((_SET_UP, _PEAK), self._kept[_PEAK]) if self._kept else {}
+        self._highest[_STEADY_PEAK], self._leak_watch = -1, LeakWatch()
+        self._step, self._whole_steps = 1, 0
+
     @_never_fails_the_run
     @collector_paused()
     def finish(
-        self, phase_peaks: PhasePeaks, peak_reserved: int
+        self, phase_peaks: PhasePeaks, peak_reserved: int, shapes_varied: bool
     ) -> tuple[Attribution, tuple[Finding, ...]] | None:
         """Frees cuBLAS's workspaces, so call it after the last peak has been read."""
         self._collections.collect_the_rest()
@@ -178,7 +221,7 @@ class AttributionRecorder:
         peak, steady = self._kept[_PEAK], self._kept.get(_STEADY_PEAK)
         by_step = {history.step: history for history in self._kept.values()}
         time, phase, alive = totals.blocks_at_peak(peak)
-        leaks = self._leak_watch.leaks()
+        leaks = self._leak_watch.leaks(shapes_varied)
         evidence = Evidence(
             history=peak,
             time=time,
@@ -242,7 +285,7 @@ class AttributionRecorder:
             reasons.remove(_STEADY_PEAK)
         return reasons
 
-    def _read_step(self, peak: int, reasons: list[str], counts_for_leaks: bool) -> None:
+    def _read_step(self, peak: int, reasons: list[str]) -> None:
         if self._step < 2:
             self._owners.search()
             if torch.distributed.is_initialized() and self._owners.has_sharded_modules():
@@ -252,20 +295,19 @@ class AttributionRecorder:
         if reasons and not self._is_paused:
             self._kept |= dict.fromkeys(reasons, self._replay(peak, events, _PEAK in reasons))
         else:
-            self._restart_history()
-            self._segments = allocator.take_segments(self._device.index)
-            self._claims = self._owners.everything()
+            self._drop_history()
         self._boundaries, self._events_before_step = [], events
         if self._is_paused:
             self._set_paused(False)
         elif self._step > 1:  # the first step grows in any case, as it makes the optimizer's state
-            grew = _requested(self._segments) > _requested(before)
-            if counts_for_leaks and grew:
-                self._leak_watch.note_growth(before, self._segments)
-            elif counts_for_leaks:
-                self._leak_watch.rule_out()
-            if self._may_pause and not self._has_paused and not grew:
+            may_pause = self._may_pause and not self._has_paused
+            if may_pause and _requested(self._segments) <= _requested(before):
                 self._set_paused(True)
+
+    def _drop_history(self) -> None:
+        self._restart_history()
+        self._segments = allocator.take_segments(self._device.index)
+        self._claims = self._owners.everything()
 
     def _set_paused(self, paused: bool) -> None:
         self._is_paused, self._has_paused = paused, True

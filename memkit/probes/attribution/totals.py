@@ -106,13 +106,20 @@ def timeline(history: StepHistory) -> Iterator[Moment]:
             yield Moment(history.step, wanted[time], {k: size for k, size in kinds.items() if size})
 
 
-def _leaks(first: Segments, last: Segments, steps: int) -> tuple[Line, ...]:
+def _leaks(first: Segments, last: Segments, steps: int, by_blocks: bool) -> tuple[Line, ...]:
     """The lines that hold more after `steps` more steps, with their growth for each."""
     growth: Counter[Site | None] = Counter()
+    blocks: Counter[Site | None] = Counter()
     for sign, segments in ((-1, first), (1, last)):
         for record in allocated_blocks(segments):
-            growth[sites_of(record)[0]] += sign * record["requested_size"]
-    each = {site: size // steps for site, size in growth.items()}
+            site = sites_of(record)[0]
+            growth[site] += sign * record["requested_size"]
+            blocks[site] += sign
+    each = {
+        site: size // steps
+        for site, size in growth.items()
+        if blocks[site] >= steps or not by_blocks
+    }
     return _lines({site: size for site, size in each.items() if size >= _LEAST_LEAK})
 
 
@@ -140,23 +147,35 @@ def _lines(sizes: Mapping[Site | None, int]) -> tuple[Line, ...]:
 
 
 class LeakWatch:
-    """A leak is growth in every step that it is told of."""
+    """A leak is growth in every steady step. If shapes vary, only more blocks show growth."""
 
     def __init__(self) -> None:
         self._first: Segments | None = None
         self._last: Segments = ()
-        self.steps = 0
-        self._is_ruled_out = False
+        self.steps = self._steps_noted = 0
+        self._blocks = self._bytes = 0
+        self._blocks_grow = self._bytes_grow = True
 
-    def note_growth(self, before: Segments, after: Segments) -> None:
+    def note_step(self, blocks: int, size: int, segments_before: Segments) -> None:
         if self._first is None:
-            self._first = before
-        self._last, self.steps = after, self.steps + 1
+            self._first = segments_before
+        self._blocks_grow &= blocks > self._blocks
+        self._bytes_grow &= size > self._bytes
+        self._steps_noted += 1
+        self.note_other(blocks, size)
+
+    def note_other(self, blocks: int, size: int) -> None:
+        self._blocks, self._bytes = blocks, size
+
+    def note_segments(self, segments: Segments) -> None:
+        """After a step, if they were read."""
+        self._last, self.steps = segments, self._steps_noted
 
     def rule_out(self) -> None:
-        self._is_ruled_out = True
+        self._blocks_grow = self._bytes_grow = False
 
-    def leaks(self) -> tuple[Line, ...]:
-        if self._is_ruled_out or self._first is None or self.steps < _FEWEST_STEPS_OF_A_LEAK:
+    def leaks(self, shapes_varied: bool) -> tuple[Line, ...]:
+        has_grown = self._blocks_grow if shapes_varied else self._bytes_grow
+        if not has_grown or self._first is None or self.steps < _FEWEST_STEPS_OF_A_LEAK:
             return ()
-        return _leaks(self._first, self._last, self.steps)
+        return _leaks(self._first, self._last, self.steps, by_blocks=shapes_varied)

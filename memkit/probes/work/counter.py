@@ -29,12 +29,17 @@ class WorkCounter:
         self._text: bytes | None = None
         self._world_size = 1
         self._tf32: dict[Kind, bool] = {}
-        self._has_replayed = False
+        self.has_replayed = self._is_a_part = False
         # From the start, since a workload may keep the bound method.
         self._replays = patches.REPLAY_GRAPH.apply(self._replay)
 
-    def start(self) -> None:
+    @property
+    def is_counting_a_step(self) -> bool:
+        return self._running is not None and not self._is_a_part
+
+    def start(self, is_a_part: bool = False) -> None:
         """Forgets what it has logged since an earlier start."""
+        self._is_a_part = is_a_part
         self._log.memkit_log_start()
         if self._running is None:
             self._running = log_triton_kernels(self._log.memkit_log_add)
@@ -42,9 +47,18 @@ class WorkCounter:
 
     def stop(self, world_size: int) -> None:
         """At the end of a step. It does nothing unless it has been started."""
-        if self._running is not None:
+        if self.is_counting_a_step:
             self._text, self._world_size = self._end_log(), world_size
             self._tf32 = _kinds_in_tf32() if self._device_type == "cuda" else {}
+
+    def drop(self) -> None:
+        """What was started has not run whole."""
+        self._end_log()
+
+    @collector_paused()
+    def end_part(self, world_size: int) -> StepTrace:
+        """Of a step that is not the counted one."""
+        return self._read(self._end_log(), world_size, _kinds_in_tf32())[0]
 
     @collector_paused()
     def finish(self) -> tuple[StepTrace | None, tuple[Caveat, ...]]:
@@ -53,13 +67,18 @@ class WorkCounter:
         self._replays.close()
         if self._text is None:
             return None, ()
-        if self._has_replayed:
+        if self.has_replayed:
             message = (
                 "the step replays a CUDA graph, so its work is not counted nor its time estimated"
             )
             return None, (Caveat(CaveatKind.OPAQUE_WORK, message),)
-        calls, order = read_log(self._text)
-        reader = Reader(calls, self._device_type, self._world_size, self._tf32)
+        return self._read(self._text, self._world_size, self._tf32)
+
+    def _read(
+        self, text: bytes, world_size: int, tf32: dict[Kind, bool]
+    ) -> tuple[StepTrace, tuple[Caveat, ...]]:
+        calls, order = read_log(text)
+        reader = Reader(calls, self._device_type, world_size, tf32)
         trace = reader.trace(order)
         return trace, (_opaque_caveat(list(reader.opaque)),) if reader.opaque else ()
 
@@ -71,7 +90,7 @@ class WorkCounter:
         return text
 
     def _replay(self, replay: Callable[..., Any], *args: Any) -> Any:
-        self._has_replayed |= self._running is not None
+        self.has_replayed |= self._running is not None
         return replay(*args)
 
 

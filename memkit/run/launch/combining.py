@@ -10,7 +10,8 @@ from memkit.common.job_folder import JobFolder
 from memkit.common.processes import describe_exit
 from memkit.common.writing import full_disk_advice, is_disk_full, says_disk_is_full
 from memkit.records.caveats import Caveat, CaveatKind, Effect
-from memkit.records.measurement import Coverage, Ending
+from memkit.records.measurement import Ending
+from memkit.run.launch.sharing import with_its_cards_others
 from memkit.worker.protocol import (
     TIMEOUT_STATUS,
     Job,
@@ -24,6 +25,7 @@ class Cause(Enum):
     EXITED = auto()
     STEPS_MADE = auto()
     TIMED_OUT = auto()
+    SIGNALLED = auto()  # it has exited, after Ctrl-C or SIGTERM
     REFUSED = auto()  # by memkit, which says why
 
 
@@ -34,25 +36,48 @@ class Ended:
     results: list[Result]
     lost: int  # processes that started their device, and left no result
     refusal: Result | None = None
+    progress: Sequence[Result] = ()  # the latest figures of each process
 
 
 def combine(job: Job, ended: Ended, folder: JobFolder) -> Result:
     """That of a command's worst rank, with the others."""
-    ranks = _by_rank(job, ended, folder)
+    ranks = _by_rank(job, _with_figures_so_far(ended), folder)
     worst = worst_of(ranks)
-    ending = Ending.STEPS if ended.ending is Cause.STEPS_MADE else Ending.ITSELF
+    if worst.memory and (done := worst.coverage) and done.ended_by is Ending.ITSELF:
+        worst = replace(worst, coverage=replace(done, total_steps=done.steps))
+    others = [result for result in ended.results if result is not worst]
+    reasons = {reason for result in (worst, *others) for reason in result.rerun_reasons}
     return replace(
         worst,
         ranks=tuple(ranks),
-        coverage=Coverage(steps=worst.finished_steps, ended_by=ending) if worst.memory else None,
+        rerun_reasons=tuple(sorted(reasons, key=lambda reason: reason.value)),
+        suspects=tuple(sorted({s for r in (worst, *others) for s in r.suspects}, reverse=True)),
         exit_status=_exit_status(ended),
         world_size=max(len(ranks), worst.world_size or job.script.command.world_size or 1),
         start_method="script",
     )
 
 
+def _with_figures_so_far(ended: Ended) -> Ended:
+    """For a job that was cut short, they take the place of whatever error that has caused."""
+    ending = {Cause.TIMED_OUT: Ending.TIMEOUT, Cause.SIGNALLED: Ending.SIGNAL}.get(ended.ending)
+    latest = {result.pid: result for result in ended.progress}
+    if ending is None or not latest:
+        return replace(ended, ending=Cause.EXITED) if ending is Ending.SIGNAL else ended
+    for result in ended.results:
+        if result.used_device and result.status in ("ok", "oom"):
+            latest[result.pid] = result
+        elif result.pid in latest and result.status == "timeout":
+            latest[result.pid] = replace(latest[result.pid], message=result.message)
+    results = [
+        replace(each, coverage=each.coverage and replace(each.coverage, ended_by=ending))
+        for each in latest.values()
+    ]
+    return Ended(Cause.STEPS_MADE, 0, results, lost=0)
+
+
 def _exit_status(ended: Ended) -> int:
-    if ended.ending is Cause.EXITED:  # a shell reports a signal in this way
+    if ended.ending in (Cause.EXITED, Cause.SIGNALLED):  # a shell reports a signal in this way
         return ended.exit_code if ended.exit_code >= 0 else 128 - ended.exit_code
     return {Cause.STEPS_MADE: 0, Cause.TIMED_OUT: TIMEOUT_STATUS, Cause.REFUSED: 1}[ended.ending]
 
@@ -83,6 +108,8 @@ def _by_rank(job: Job, ended: Ended, folder: JobFolder) -> list[Result]:
             return [_why_it_failed(job, ended, used, folder)]
     if not used:
         return [_without_an_allocation(ended.results)]
+    if (card := job.backend.card) is not None:
+        used = [with_its_cards_others(result, used, card) for result in used]
     numbers = sorted({result.rank or 0 for result in used})
     by_rank = [_of_one_rank([r for r in used if (r.rank or 0) == number]) for number in numbers]
     return _with_every_chosen_rank(job, by_rank)
@@ -115,6 +142,7 @@ def _failed(result: Result, message: str) -> Result:
         message,
         result.caveats,
         finished_steps=result.finished_steps,
+        coverage=result.coverage,
         allocator_settings=result.allocator_settings,
         at_oom=result.at_oom,
         rank=result.rank,
@@ -133,9 +161,13 @@ def _of_one_rank(results: list[Result]) -> Result:
     worst = worst_of(results)
     if len(results) == 1:
         return worst
+    if all(result.job_seconds is not None for result in results):  # they take turns on the card
+        worst = replace(worst, job_seconds=sum(result.job_seconds or 0 for result in results))
+    if worst.contexts > 1:
+        return worst
     message = (
-        f"{len(results)} processes used the device, and these are the figures of the highest; if "
-        "they run at once on one card, their peaks add up"
+        f"{len(results)} processes used the device, each at another time or on another card, and "
+        "these are the figures of the highest"
     )
     return replace(worst, caveats=(Caveat(CaveatKind.SEVERAL_PROCESSES, message), *worst.caveats))
 

@@ -25,7 +25,7 @@ from memkit.common.words import printable
 from memkit.common.writing import is_disk_full
 from memkit.integrations import Holds
 from memkit.records.command import ANY_HOST, Command
-from memkit.records.measurement import HeldBack, headline
+from memkit.records.measurement import Ending, HeldBack, headline
 from memkit.run.launch.combining import (
     Cause,
     Ended,
@@ -56,6 +56,8 @@ if sys.platform == "linux":
     from memkit.sandbox import supervisor
 
 _POLL_SECONDS = 0.02
+# As a process ends, and as a shell reports that.
+_ENDINGS_BY_SIGNAL = [code for n in (signal.SIGINT, signal.SIGTERM) for code in (-n, 128 + n)]
 
 
 class CommandLauncher:
@@ -73,10 +75,12 @@ class CommandLauncher:
         self.shares_files = bool(allowed)
         self._running: list[Execution] = []
         self._is_killed = self._has_started = False
+        self.on_world_size: Callable[[int], None] = lambda size: None  # may be called often
 
     def start(self, job: Job, on_result: Callable[[Result], None]) -> None:
         keeps_files, self._has_started = job.script.keeps_files and not self._has_started, True
         execution = Execution(job, self._inherited, keeps_files)
+        execution.on_world_size = self.on_world_size
         self._running.append(execution)
         if self._is_killed:
             execution.kill()
@@ -91,6 +95,12 @@ class CommandLauncher:
             on_result(result)
 
         threading.Thread(target=work, name="memkit-command", daemon=True).start()
+
+    def progress(self) -> Result | None:
+        """The figures so far of the run that started first."""
+        with suppress(AttributeError, IndexError, OSError):  # it is starting, or has just ended
+            return max(self._running[0].folder.read_progress(), key=_steps_made, default=None)
+        return None
 
     def pass_on(self, number: signal.Signals) -> None:
         for execution in list(self._running):
@@ -108,7 +118,8 @@ class Execution:
     def __init__(self, job: Job, inherited: Mapping[str, str], keeps_files: bool = False) -> None:
         self._job, self._inherited, self._keeps_files = job, inherited, keeps_files
         self._process: subprocess.Popen[bytes] | None = None
-        self._was_killed = False
+        self._was_killed = self._was_signalled = False
+        self.on_world_size: Callable[[int], None] = lambda size: None
         self.protection: Protection | None = None
 
     def run(self) -> Result:
@@ -214,6 +225,8 @@ class Execution:
             time.sleep(_POLL_SECONDS)
             if len(self.folder.ended_processes()) != len(results):
                 results = self.folder.read_results()
+            if host and (size := self.folder.world_size()) > 1:
+                self.on_world_size(size)
             if host and (reason := host.why_to_end(self._process.pid)):
                 ending, refusal = Cause.REFUSED, Result("error", reason)
             else:
@@ -222,9 +235,12 @@ class Execution:
             self.kill()
         code, results = self._process.wait(), self.folder.read_results()
         lost = len(self.folder.processes_with_a_device() - self.folder.ended_processes())
+        if ending is Cause.EXITED and (self._was_signalled or code in _ENDINGS_BY_SIGNAL):
+            ending = Cause.SIGNALLED
         if refusal is None and (refusal := self._why_it_could_not_run(results)):
             ending = Cause.REFUSED
-        result = combine(self._job, Ended(ending, code, results, lost, refusal), self.folder)
+        ended = Ended(ending, code, results, lost, refusal, self.folder.read_progress())
+        result = combine(self._job, ended, self.folder)
         seconds = time.monotonic() - self._started
         return replace(result, seconds=seconds, output=self.folder.last_output())
 
@@ -232,6 +248,7 @@ class Execution:
         """For a signal that the caller got. If the command got it too, it gets no second one."""
         if self._process is None:
             return
+        self._was_signalled = True
         if sys.platform == "linux":
             self._process.send_signal(supervisor.REQUESTS[number])
         elif number != signal.SIGINT:
@@ -259,7 +276,8 @@ class Execution:
         for pid, rank in self.folder.ranks_by_process().items():
             if rank not in done and _is_running(pid) and waiting[0].pid != pid:
                 return Cause.EXITED
-        return Cause.STEPS_MADE
+        is_late = any(r.coverage and r.coverage.ended_by is Ending.TIMEOUT for r in waiting)
+        return Cause.TIMED_OUT if is_late else Cause.STEPS_MADE
 
     def _why_it_could_not_run(self, results: list[Result]) -> Result | None:
         is_supervised = (
@@ -287,6 +305,10 @@ def allowed_folders(job: Job) -> list[Path]:
         if not name or (folder.exists() and not folder.is_dir()):
             raise ValueError(f"--allow-writes takes a folder, and {name!r} is none")
     return [folder.resolve() for folder in folders]
+
+
+def _steps_made(result: Result) -> int:
+    return result.finished_steps
 
 
 def _is_running(pid: int) -> bool:

@@ -68,7 +68,16 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *out) { return *out = 0, cudaSuccess; }
+/* Handles are multiples of 64, so a stream's has room for its priority, which is -5 to 0. */
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned flags, int priority) {
+    null_new_handle(out);
+    *(uintptr_t *)out += 8 * (priority > 0 ? 0 : priority < -5 ? 5 : -priority);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *out) {
+    return *out = -(int)((uintptr_t)stream % 64 / 8), cudaSuccess;
+}
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void *data) {
     function(data);
@@ -91,22 +100,57 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
     return *milliseconds = 1, cudaSuccess;
 }
 
-static struct { cudaStream_t stream; cudaGraph_t graph; unsigned long long id; } capture;
+/* A stream joins a capture by waiting for an event that a stream of the capture has recorded. */
+enum { MOST_CAPTURED = 256 };
+static struct {
+    cudaGraph_t graph;
+    unsigned long long id;
+    void *members[MOST_CAPTURED]; /* streams, and the events that they last recorded */
+    bool is_open;
+} capture;
+
+static bool is_captured(void *handle) {
+    for (unsigned i = 0; capture.is_open && handle && i < MOST_CAPTURED; i++)
+        if (capture.members[i] == handle) return true;
+    return false;
+}
+
+/* Streams fill the first half. Events are used soon, so the newest take the place of the oldest. */
+static void capture_stream(cudaStream_t stream) {
+    for (unsigned i = 0; i < MOST_CAPTURED / 2 && !is_captured(stream); i++)
+        if (!capture.members[i]) capture.members[i] = stream;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    static unsigned next;
+    if (is_captured(stream)) capture.members[MOST_CAPTURED / 2 + next++ % (MOST_CAPTURED / 2)] = event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+    return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+    if (is_captured(event)) capture_stream(stream);
+    return cudaSuccess;
+}
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
-    capture.stream = stream;
+    for (unsigned i = 0; i < MOST_CAPTURED; i++) capture.members[i] = NULL;
+    capture.is_open = true;
+    capture_stream(stream);
     capture.id++;
     return null_new_handle(&capture.graph);
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *out) {
-    capture.stream = NULL;
+    capture.is_open = false;
     return *out = capture.graph, cudaSuccess;
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *out) {
-    bool active = stream && stream == capture.stream;
-    *out = active ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    *out = is_captured(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
     return cudaSuccess;
 }
 

@@ -23,17 +23,25 @@ REDUCING = frozenset({"all", "any", "dot", "vdot"})
 
 # Half precision's smallest normal number: near zero, but safe to divide by in any dtype.
 _NEARLY_ZERO = torch.finfo(torch.float16).tiny
+_STEPS_OF_A_FALL = 100  # by then a loss has lost 30%, and by step 10,000 it has lost 90%
+_scalar = 1.0
+
+
+def let_scalars_fall(steps: int) -> None:
+    """As a healthy loss does, so that code which waits for it to improve goes on."""
+    global _scalar
+    _scalar = (1 + steps / _STEPS_OF_A_FALL) ** -0.5
 
 
 def values_for(tensor: Tensor, seed: int = 0) -> Tensor:
-    """Integers are 0, a float scalar is 1, and other floats lie in [0.5, 1.5).
+    """Integers are 0, a float scalar starts at 1, and other floats lie in [0.5, 1.5).
 
     The same shape gets the same values, so a checkpointed region is recomputed as it first ran.
     """
     if not is_float(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if tensor.numel() == 1:
-        return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return torch.full(tensor.shape, _scalar, dtype=tensor.dtype, device="cpu")
     generator = torch.Generator().manual_seed(seed)
     values = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
     return values.add_(0.5).to(tensor.dtype)

@@ -74,7 +74,10 @@ class Decision(AnsweringWrapper):
                 if sources:
                     return self.defer(keys, args, kwargs, sources)
             return self.launch(keys, args, kwargs)
-        return self.compute(keys, args, kwargs, self.host_copies(inputs), max(certainty, MADE_UP))
+        result = self.compute(keys, args, kwargs, self.host_copies(inputs), max(certainty, MADE_UP))
+        if certainty == UNKNOWN:
+            self.context.caveats.decided_sizes.append(flatten([result])[0].numel())
+        return result
 
 
 class Reduction(AnsweringWrapper):
@@ -116,6 +119,9 @@ class Read(AnsweringWrapper):
         if outermost and certainty != EXACT:
             self.context.caveats.add_made_up_read()
         if certainty != UNKNOWN:
+            self.context.caveats.known_reads[args[0].dtype] += (
+                not is_float(args[0]) or certainty == EXACT
+            )
             values = {key: value for key, (value, _) in fetched.items() if value is not None}
             return self.on_cpu(args, kwargs, values)
         if self.signature.name == "equal" and max(t.numel() for t in args) > MOST_INTEGERS:
@@ -180,6 +186,7 @@ class Copy(AnsweringWrapper):
             if target.numel() > 1:  # more than a loss to be logged
                 self.context.caveats.made_up_on_host = True
         if value is not None:
+            self.context.caveats.known_reads["copy"] += not is_float(source)
             target.copy_(value)
         elif not target.is_meta and (certainty != UNKNOWN or is_small(source)):
             target.copy_(self.host_copies([source])[id(source)])
@@ -226,6 +233,12 @@ class DataDependentShape(AnsweringWrapper):
             self.context.caveats.add_made_up_shape()
         if expected is None:
             return result
+        log, count = self.context.caveats, args[0].numel()
+        log.known_reads["count"] += 1
+        # What is picked under no_grad is for a metric, and the most that could be is a bound.
+        is_a_guess = certainty != EXACT and count in log.decided_sizes and torch.is_grad_enabled()
+        if is_a_guess and self.signature.name == "nonzero" and len(expected) < count:
+            log.on_made_up_size()
         # Not every kernel's read is a plain count: for booleans, `unique` reads how many are true.
         values = pair_up(result, expected)
         for output in flatten([result]):
