@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -299,6 +300,24 @@ def sandbox(folder):
     ]
 
 
+def whole_job(folder):
+    """Running every step is extrapolated from the training of 50, and has one start-up."""
+    output, taken, _ = trainer_job(folder, "8B", 50, "--every-step")
+    training = float(re.search(r"trained for (\S+) s", output)[1])
+    every_step = taken + training * (10_000 / 50 - 1)
+    output, fast, rss = trainer_job(folder, "8B", 10_000)
+    assert "it fits on" in output, output
+    third = len(rss) // 3
+    ram = [memkit.format_bytes(max(part)) for part in (rss[: 2 * third], rss[2 * third :])]
+    what = "8B LoRA, 10,000 steps"
+    yield [
+        f"{what}: fast-forwarded / every step",
+        f"{fast:.0f} s / {every_step:.0f} s",
+        f"1/{every_step / fast:.0f}",
+    ]
+    yield [f"{what}: RAM in the first two thirds / in the last", " / ".join(ram), "-"]
+
+
 def planning(folder):
     start = time.perf_counter()
     plan = memkit.fit(memkit.Case(llama(folder, "8B"), seq=2048), "rtx4090", progress=False)
@@ -316,6 +335,7 @@ def main(names, folder):
         "memtracker": against_memtracker,
         "fsdp": lambda: [sharded_70b(folder)],
         "sandbox": lambda: [sandbox(folder)],
+        "whole-job": lambda: whole_job(folder),
         "compare": lambda: [comparing(folder)],
         "predict": lambda: [predictor(folder)],
         "fit": lambda: [planning(folder)],

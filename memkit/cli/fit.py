@@ -33,7 +33,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the smallest batch that is of use; with --largest seq, the batch (default: 1)",
     )
     add("--script", metavar="FILE", help="write the first answer as a program, and confirm that")
-    add("--sort", choices=["speed"], help="put the fastest answer first, by its estimate")
+    add("--sort", choices=["speed", "hours"], help="the fastest first; hours are a command's")
+    add(
+        "--steps",
+        type=count,
+        metavar="N",
+        help="confirm a command on N steps, not on its whole job",
+    )
     add("--limit", type=count, metavar="N", help="answers to find (default: 3; 1 with --script)")
     add_axis_options(parser, _AXES, lead="allow only these, ")
     add(
@@ -58,6 +64,7 @@ def run(options: argparse.Namespace) -> int:
         seq=options.seq,
         largest=options.largest,
         sort=options.sort,
+        steps=options.steps,
         script=options.script,
         **choices,
     )

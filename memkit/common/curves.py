@@ -27,7 +27,12 @@ class Curves:
 
     def measure(self, kind: Hashable, size: int, figure: float) -> None:
         self._measured[kind, _bucket(size)] += 1
-        self._points[kind][_bucket(size)] = size, figure
+        earlier_size, earlier = self._points[kind].get(_bucket(size), (None, 0))
+        # Of two for one size the lower counts, since the other may hold a save.
+        self._points[kind][_bucket(size)] = (
+            size,
+            min(earlier, figure) if earlier_size == size else figure,
+        )
 
     def estimate(self, kind: Hashable, size: float) -> float | None:
         """On the line between its neighbours. Beyond the last one, it is that one's figure."""

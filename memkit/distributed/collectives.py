@@ -18,13 +18,20 @@ from memkit.compat.distributed import finished_work
 
 _NO_NCCL_TYPE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 _BITWISE = {getattr(dist.ReduceOp, name).value: name for name in ("BAND", "BOR", "BXOR")}
+_MOST_SIZES = 2**16
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
 
 class Collectives:
     """In force for as long as this object is kept. Its methods have their operators' arguments."""
 
-    def __init__(self, mark_as_made_up: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self,
+        mark_as_made_up: Callable[[Tensor], None],
+        pass_on: Callable[[Tensor, Any, int], None] | None = None,
+    ) -> None:
+        """`pass_on` gets what is broadcast, its group and its root, if that may be a size."""
+        self._pass_on = pass_on
         self._mark_as_made_up = mark_as_made_up
         self.backends: dict[str, str] = {}  # that were asked for, by the group's name
         self.has_received = False  # from one other rank, as a pipeline's stage does
@@ -62,8 +69,11 @@ class Collectives:
             self._mark_as_made_up(tensor)
         return tensors, finished_work(tensors)
 
-    def _broadcast(self, tensors: list[Tensor], group: Any, *_: Any) -> Any:
-        self._check(group, tensors)
+    def _broadcast(self, tensors: list[Tensor], group: Any, root: int, *_: Any) -> Any:
+        members = self._check(group, tensors)
+        may_be_sizes = not tensors[0].is_floating_point() and tensors[0].numel() <= _MOST_SIZES
+        if self._pass_on and may_be_sizes and not _carries_objects():
+            self._pass_on(tensors[0], members, root)
         return tensors, finished_work(tensors)
 
     def _all_gather(self, lists: list[list[Tensor]], own: list[Tensor], group: Any, *_: Any) -> Any:
@@ -78,7 +88,9 @@ class Collectives:
     def _gather_into_one(self, output: Tensor, own: Tensor, group: Any, *_: Any) -> Any:
         size = self._check(group, [output, own]).size()
         _check_size(own, output, size)
-        _flat(output).view(size, own.numel()).copy_(_flat(own))
+        source = _flat(own)  # often a part of the output itself
+        for part in _flat(output).view(size, own.numel()):
+            part.copy_(source)
         self._mark_as_made_up(output)
         return output, finished_work([output])
 

@@ -47,7 +47,9 @@ class LoneRank:
         call = inspect.signature(create).bind(*args, **kwargs)
         if self._collectives is None:
             register_fake_backend()
-            self._collectives = Collectives(self._mark_as_made_up)
+            self._collectives = Collectives(
+                self._mark_as_made_up, self.objects and self.objects.pass_on
+            )
             if self.objects is not None:
                 self.objects.open(call.arguments["group_rank"], call.arguments["group_size"])
         asked = call.arguments["backend"]

@@ -1,7 +1,8 @@
 """Passes Python objects between those ranks of a fake process group that really run.
 
 Ranks tell each other sizes in this way: a pipeline stage the shape of its output, or the first rank
-a batch's. Each object is a file in the job's folder. Tensors are never sent.
+a batch's. Each object is a file in the job's folder. Of tensors, only a few integers that are
+broadcast are sent.
 """
 
 import inspect
@@ -12,8 +13,11 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import psutil
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from memkit.backends.null.values.store import UNKNOWN, ValueStore
 from memkit.common.errors import UnsupportedError
 from memkit.common.job_folder import JobFolder, read_pickle, write_pickle
 from memkit.compat import patches
@@ -31,7 +35,8 @@ _OTHER_STAGES = Caveat(
 
 
 class ObjectExchange:
-    def __init__(self, folder: JobFolder) -> None:
+    def __init__(self, folder: JobFolder, store: ValueStore) -> None:
+        self._store = store
         self._job, self._folder = folder, folder.objects
         self._counts: Counter[str] = Counter()
         self._missed: set[int] = set()
@@ -84,6 +89,25 @@ class ObjectExchange:
                 self._write(name, list(call["object_list"]))
         elif not self._fill(call, name, sender):
             self._missed.add(sender)
+
+    def pass_on(self, tensor: Tensor, group: Any, root: int) -> None:
+        sender = dist.get_global_rank(group, root)
+        if not ranks.runs_beside_this_one(sender):
+            return
+        name = self._next_name({"group": group}, sender, "tensors")
+        if sender == dist.get_rank():
+            self._write(name, [self._known_value(tensor)])
+            return
+        call: dict[str, Any] = {"object_list": [None]}
+        self._fill(call, name, sender)
+        (value,) = call["object_list"]
+        if value is not None and value.shape == tuple(tensor.shape):
+            tensor.copy_(torch.from_numpy(value))
+
+    def _known_value(self, tensor: Tensor) -> Any:
+        return (
+            None if self._store.certainty(tensor) == UNKNOWN else self._store.read(tensor).numpy()
+        )
 
     def _warm_up(
         self, warm_up: Call, schedule: Any, stages: list[Any], *args: Any, **kwargs: Any

@@ -98,6 +98,7 @@ class Library:
     parallelism: Mapping[str, str] = field(default_factory=dict)  # by the name of a module's class
     # Classes of modules that do more than compute. They are never skipped; what they call may be.
     wrappers: tuple[str, ...] = ()
+    bookkeeping: tuple[str, ...] = ()  # its attributes of modules, which backward sets back
     steady_optimizers: tuple[str, ...] = ()  # modules of those that do the same in every step
     storing_files: tuple[str, ...] = ()  # their code saves and loads tensors
     attached_tensors: tuple[str, ...] = ()  # the attributes that it hangs on a parameter

@@ -21,6 +21,7 @@ LIBRARY = Library(
             "keeps the same state, and makes no temporaries either",
         ),
     ),
+    bookkeeping=("applied_pre_backward_ref_cnt", "ds_grads_remaining"),
     wrappers=("DeepSpeedEngine",),
     parallelism={"DeepSpeedEngine": "DeepSpeed"},
 )

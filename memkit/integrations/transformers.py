@@ -19,6 +19,7 @@ from memkit.integrations import (
 from memkit.integrations.pretrained import PURPOSE, Layout, load_model
 from memkit.integrations.torch import DISTRIBUTED_TENSORS, INDUCTOR
 from memkit.records.advice import Change
+from memkit.records.caveats import Caveat, CaveatKind
 
 LOAD_MODEL = Patch(PURPOSE, "transformers.modeling_utils.PreTrainedModel.from_pretrained")
 WARM_UP = Patch(
@@ -29,6 +30,11 @@ WARM_UP = Patch(
 SETTINGS = Patch(
     "tries Trainer's own settings, for --advise",
     "transformers.training_args.TrainingArguments.__post_init__",
+    is_required=False,
+)
+USE_KERNELS = Patch(
+    "goes on with torch's own operators where the hub's kernels cannot be had",
+    "transformers.modeling_utils.PreTrainedModel.set_use_kernels",
     is_required=False,
 )
 START_TRAINING = Patch(
@@ -63,6 +69,7 @@ def _install(process: Process) -> None:
         if process.null_command:
             END_TRAINING.apply_on_import(partial(_end, process.training))
             STOP_EARLY.apply_on_import(lambda *_: None)
+            USE_KERNELS.apply_on_import(partial(_use_kernels, process))
     if process.trial:
         SETTINGS.apply_on_import(partial(_change_trainer, process.trial))
 
@@ -70,7 +77,7 @@ def _install(process: Process) -> None:
 LIBRARY = Library(
     name="transformers",
     tested="5.24 to 5.27",
-    patches=(LOAD_MODEL, WARM_UP, SETTINGS, START_TRAINING, END_TRAINING, STOP_EARLY),
+    patches=(LOAD_MODEL, WARM_UP, SETTINGS, START_TRAINING, END_TRAINING, STOP_EARLY, USE_KERNELS),
     install=_install,
     hints=(
         Hint(
@@ -101,6 +108,21 @@ def can_build(auto_class: Any, config: Any) -> bool:
 def weight_initializer(model: Any) -> Callable[[Any], None] | None:
     """How a model of transformers initialises one of its modules. None for any other module."""
     return getattr(model, "_init_weights", None) if hasattr(model, "config") else None
+
+
+def _use_kernels(process: Process, use: Call, model: Any, *args: Any, **kwargs: Any) -> None:
+    """`from_pretrained` fetches some by default, and fails where the hub is out of reach."""
+    try:
+        use(model, *args, **kwargs)
+    except Exception as error:
+        if not isinstance(error.__cause__ or error, OSError):  # as the hub's errors are
+            raise
+        use(model, False)
+        message = (
+            "transformers could not get the kernels that it takes from the hub on a GPU, so "
+            "torch's own operators were measured, which may keep more tensors"
+        )
+        process.caveats.append(Caveat(CaveatKind.HUB_KERNELS, message))
 
 
 def _start(training: Training, start: Call, handler: Any, *args: Any, **kwargs: Any) -> Any:

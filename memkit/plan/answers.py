@@ -8,7 +8,7 @@ from memkit.plan.facts import ModelFacts
 from memkit.plan.searcher import Search
 from memkit.records.case import Case
 from memkit.records.command import Command
-from memkit.records.measurement import Measurement, headline
+from memkit.records.measurement import Ending, Measurement, headline
 from memkit.records.plan import Fit
 
 
@@ -53,9 +53,12 @@ def notes_on(search: Search) -> Iterator[str]:
         )
     elif scale.context and scale.largest == "seq" and batches.best == scale.last:
         yield f"No sequence beyond the model's context of {scale.context:,} tokens was tried."
+    done = batches.results[batches.best].coverage if batches.best else None
+    if batches.wants_whole_jobs and done and done.ended_by is not Ending.ITSELF:
+        yield f"{search} was confirmed on its first {done.steps:,} steps only ({done.ended_by})."
     for point, failed in sorted(batches.results.items()):
         where = f"{search} at {scale.label(point)}"
-        if failed.status == "ok" and failed.objection:
+        if failed.status == "ok" and failed.objection and not failed.has_fitted:
             yield f"{where} does not count as fitting: {failed.objection}"
             return
         if failed.status not in ("ok", "oom"):

@@ -1,5 +1,6 @@
 """`fit`."""
 
+import math
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -39,7 +40,8 @@ def fit(
     min_batch: int | None = None,
     seq: int | None = None,
     largest: Largest | None = None,
-    sort: Literal["speed"] | None = None,
+    sort: Literal["speed", "hours"] | None = None,
+    steps: int | None = None,
     script: FilePath | None = None,
     timeout: float | None = TIMEOUT,
     progress: bool = True,
@@ -51,12 +53,15 @@ def fit(
     parallelism, each to a value or a list. With several cards or world sizes, each has one answer,
     the smallest first. `min_batch` and `seq` default to the case's. `script` names a new file for
     the first answer. Of a Command with {batch} or {seq}, or of `lambda batch: workload`, only that
-    number is searched. See docs/planner.md.
+    number is searched. A Command's answer is confirmed on its whole job, or on `steps` steps. See
+    docs/planner.md.
     """
     hardware = _hardware(target, gpu, choices)
     scale, file = _scale(target, largest, min_batch, seq), None if script is None else Path(script)
-    if sort not in (None, "speed"):
-        raise ValueError(f"answers can be sorted by 'speed' only, not by {sort!r}")
+    if sort not in (None, "speed", "hours"):
+        raise ValueError(f"answers can be sorted by 'speed' or by 'hours', not by {sort!r}")
+    if (sort == "hours" or steps is not None) and not isinstance(target, Command):
+        raise ValueError("only a command has a job, with steps and hours; sort others by 'speed'")
     if limit is None:
         limit = _default_limit(hardware, sort, is_every_card(gpu), file)
     check_count("limit", limit)
@@ -70,7 +75,9 @@ def fit(
         explain_oom=False,
         sets_allowances_aside=True,
         keeps_files=False,
+        checks_other_ranks=False,
     )
+    whole = replace(schedule, warmup=0 if steps else 1, steps=steps, checks_other_ranks=True)
     say = _say if progress else None
     with tempfile.TemporaryDirectory(prefix="memkit-") as folder:
         if isinstance(target, Case):
@@ -83,7 +90,8 @@ def fit(
         # Two runs of a user's command could meet at a port or in a file.
         slots = 1 if isinstance(target, Command) else hardware[0].backend.parallel_workers()
         trial = replace(schedule, warmup=1, steps=_STEPS_OF_A_TRIAL - 1) if file else schedule
-        planner = _Planner(subject, hardware, limit, sort, trial, Searcher(trial, say, slots), say)
+        searcher = Searcher(trial, say, slots, whole if isinstance(target, Command) else None)
+        planner = _Planner(subject, hardware, limit, sort, trial, searcher, say)
         try:
             return planner.plan_with_script(file, Path(folder)) if file else planner.plan()
         except KeyboardInterrupt:
@@ -179,7 +187,7 @@ class _Planner:
                 code = self.subject.code(case_at(search.case, search, best)) if search.case else ""
                 found.append((search, answer_of(search, self.subject.facts, code)))
         if self.sort:
-            found.sort(key=lambda pair: -_speed(pair[1]))
+            found.sort(key=lambda pair: _slowness(pair[1], self.sort))
         return found
 
     def _with_first(self, first: Fit) -> Plan:
@@ -241,7 +249,9 @@ class _Planner:
             if result is None or result.status in ("ok", "oom"):
                 say(f"nothing fits; measuring {search} without its limit")
                 unlimited = on_null(search.hardware.backend, LARGEST_MEMORY)
-                result = Run(search.at(least), self.schedule).start(unlimited).result(quiet=True)
+                result = (
+                    Run(search.at(least), self.searcher.whole).start(unlimited).result(quiet=True)
+                )
             if result.status == "ok":
                 smallest = self._smallest_gpu(search.at(least), result)
                 result = replace(result, case=result.case or search.case)
@@ -256,13 +266,22 @@ class _Planner:
         for each in map(Hardware, every_card()):
             if need <= each.card.memory - each.card.context:
                 (self.say or _keep_quiet)(f"trying it on {each}")
-                if Run(workload, self.schedule).start(each.backend).result(quiet=True).has_fitted:
+                if (
+                    Run(workload, self.searcher.whole)
+                    .start(each.backend)
+                    .result(quiet=True)
+                    .has_fitted
+                ):
                     return each.card.key
         return None
 
 
-def _speed(answer: Fit) -> float:
-    return answer.estimated_tokens_per_second or answer.estimated_samples_per_second or 0
+def _slowness(answer: Fit, sort: str | None) -> float:
+    """A job whose batches vary has no speed, but hours."""
+    speed = answer.estimated_tokens_per_second or answer.estimated_samples_per_second
+    if speed and sort == "speed":
+        return -speed
+    return answer.measurement.estimated_job_seconds or math.inf
 
 
 def _say(text: str) -> None:

@@ -5,7 +5,7 @@ import operator
 from dataclasses import astuple, fields
 
 from memkit.records.caveats import CaveatKind
-from memkit.records.measurement import Measurement, PhasePeaks
+from memkit.records.measurement import Measurement, PhasePeaks, Verdict
 
 LARGEST_BATCH = 2**24
 _LONGEST_LEAP = 64  # times the largest batch so far; rounding hides the slope of tiny ones
@@ -24,6 +24,8 @@ class BatchSearch:
     halves what lies between them. From `must_grow_from` on, it ends at a batch that is twice an
     earlier one and takes no more memory.
     """
+
+    wants_whole_jobs = False
 
     def __init__(
         self, least: int, most: int = LARGEST_BATCH, must_grow_from: int | None = None
@@ -54,11 +56,17 @@ class BatchSearch:
     def best(self) -> int:
         """The largest batch that has fitted, below all that have not. 0 if there is none."""
         ceiling = self._ceiling
-        return max((b for b, r in self.results.items() if r.has_fitted and b < ceiling), default=0)
+        return max((b for b, r in self.results.items() if self._fits(r) and b < ceiling), default=0)
 
     @property
     def _ceiling(self) -> int:
-        return min([self.most + 1, *(b for b, r in self.results.items() if not r.has_fitted)])
+        return min([self.most + 1, *(b for b, r in self.results.items() if not self._fits(r))])
+
+    def _fits(self, result: Measurement) -> bool:
+        return result.has_fitted
+
+    def note(self, batch: int, result: Measurement) -> None:
+        self.results[batch] = result
 
     def rules_out(self, batch: int) -> bool:
         return batch > self._ceiling
@@ -110,3 +118,34 @@ class BatchSearch:
                 reach = min(reach, high + (room - after) * (high - low) / (after - before))
         unused = 1 - (last.peak_allocated or 0) / (last.peak_reserved or 1)
         return reach * (1 - min(unused, 0.2) / 2)
+
+
+class WholeJobSearch(BatchSearch):
+    """For a command: a few steps give a batch. The whole job confirms it, or bisects below."""
+
+    _stall: tuple[int, int] | None = None
+    _to_confirm = 0
+
+    @property
+    def stall(self) -> tuple[int, int] | None:
+        return self._stall if self.wants_whole_jobs else super().stall
+
+    def note(self, batch: int, result: Measurement) -> None:
+        super().note(batch, result)
+        if not self.wants_whole_jobs and self.best and not self.wanted():
+            self._stall, self._to_confirm, self.wants_whole_jobs = self.stall, self.best, True
+            self.results = {b: each for b, each in self.results.items() if not each.has_fitted}
+
+    def wanted(self) -> list[int]:
+        if not self.wants_whole_jobs:
+            return super().wanted()
+        if self._to_confirm not in self.results:
+            return [self._to_confirm]
+        low, high = max(self.best, self._least - 1), min(self._ceiling, self._to_confirm + 1)
+        return [(low + high) // 2] if high - low > 1 else []
+
+    def _fits(self, result: Measurement) -> bool:
+        """A job may have no end. Then a note says how much of it ran."""
+        return result.has_fitted or (
+            self.wants_whole_jobs and result.verdict is Verdict.FITS_SO_FAR
+        )

@@ -71,6 +71,7 @@ def every_card() -> list[Backend]:
 
 def _backends(gpu: str | Sequence[str]) -> list[Backend]:
     named = [select_backend("null", name) for name in _names(gpu) if name.lower() != "all"]
+    named += [select_backend("null", key) for b in named if b.card for key in b.card.smaller_sizes]
     found = {
         each.gpu_name: each for each in [*named, *(every_card() if is_every_card(gpu) else [])]
     }

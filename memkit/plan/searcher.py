@@ -49,7 +49,11 @@ class Search:
 class Searcher:
     """`started` survives an interrupt."""
 
-    def __init__(self, schedule: Schedule, say: Say | None, slots: int) -> None:
+    def __init__(
+        self, schedule: Schedule, say: Say | None, slots: int, whole: Schedule | None = None
+    ) -> None:
+        """`whole` is for the runs that confirm a command's answer."""
+        self.whole = whole or schedule
         self._schedule, self._say, self._slots = schedule, say, slots
         self.started: list[Search] = []
 
@@ -94,7 +98,8 @@ class Searcher:
                 wanted = search.batches.wanted()
                 is_next = len(search.running) == place and len(wanted) > place
                 if is_next and wanted[place] not in search.running:
-                    run = Run(search.at(wanted[place]), self._schedule, assume_steps_alike=True)
+                    schedule = self.whole if search.batches.wants_whole_jobs else self._schedule
+                    run = Run(search.at(wanted[place]), schedule, assume_steps_alike=True)
                     search.running[wanted[place]] = run.start(search.hardware.backend)
 
     def _finished_runs(self) -> list[tuple[Search, int]]:
@@ -105,12 +110,13 @@ class Searcher:
             if point not in search.running:
                 continue
             run = search.running.pop(point)
-            result = search.batches.results[point] = run.result(quiet=True)
+            label = search.scale.label(point) + ", to confirm" * search.batches.wants_whole_jobs
+            search.batches.note(point, result := run.result(quiet=True))
             search.runs += run.jobs_run
             for moot in [other for other in search.running if search.batches.rules_out(other)]:
                 search.running.pop(moot).cancel()
             if self._say:
-                self._say(f"{search}, {search.scale.label(point)}: {_outcome(result)}")
+                self._say(f"{search}, {label}: {_outcome(result)}")
 
 
 def _outcome(result: Measurement) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from memkit.plan import scripts
-from memkit.plan.batches import BatchSearch
+from memkit.plan.batches import BatchSearch, WholeJobSearch
 from memkit.plan.candidates import candidates, least_memory
 from memkit.plan.facts import ModelFacts, learn_facts
 from memkit.plan.hardware import Hardware
@@ -39,7 +39,7 @@ def own_workload(
             return Search(None, each, scale, lambda point: target(scale.value(point)), batches)
         # Rounding can hide the growth from one tiny batch to another.
         grows_from = 64 if scale.largest == "batch" else 1
-        batches = BatchSearch(scale.first, scale.last, must_grow_from=grows_from)
+        batches = WholeJobSearch(scale.first, scale.last, must_grow_from=grows_from)
         return Search(None, each, scale, partial(command_at, target, each, scale), batches)
 
     searches = list(map(search, hardware))

@@ -18,7 +18,7 @@ class PeakWatch:
         self._latest: ModelCalled | None = None  # the largest since the last phase that had any
         self._has_called = False  # in this phase
         self._trained: ModelCalled | None = None  # the largest in this step
-        self._step_peak, self._is_whole = 0, True
+        self._step_peak, self._size, self._is_whole = 0, 0, True
         self._steps = Curves()
         events.subscribe({ModelCalled: self._note_call, WorkSkipped: self._note_skipping})
 
@@ -43,13 +43,13 @@ class PeakWatch:
         """Ends set-up, the first time."""
         trained = self._trained or ModelCalled(None)
         if steady and whole:
-            self._steps.count(trained.kind, trained.elements)
-            if self._is_whole and self._steps.wants(trained.kind, trained.elements):
-                self._steps.measure(trained.kind, trained.elements, self._step_peak)
+            self._steps.count(trained.kind, self._size)
+            if self._is_whole and self._steps.wants(trained.kind, self._size):
+                self._steps.measure(trained.kind, self._size, self._step_peak)
         if self.step and len(self.opening) < _STEPS_OF_AN_OPENING:
             self.opening.append((self._step_peak, trained.text))
         self.step += 1
-        self._trained, self._step_peak, self._is_whole = None, 0, True
+        self._trained, self._step_peak, self._size, self._is_whole = None, 0, 0, True
 
     def restart(self) -> None:
         """All so far was set-up."""
@@ -61,7 +61,7 @@ class PeakWatch:
         self._latest = _larger(self._latest if self._has_called else None, call)
         self._has_called = True
         if call.with_gradients:
-            self._trained = _larger(self._trained, call)
+            self._trained, self._size = _larger(self._trained, call), max(self._size, call.elements)
 
     def _note_skipping(self, event: WorkSkipped) -> None:
         self._is_whole = self._is_whole and event.is_a_call  # an evaluation may be skipped

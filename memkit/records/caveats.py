@@ -97,6 +97,8 @@ class CaveatKind(StrEnum):
     """A rank that would have sent objects did not run. Add it to `--ranks`."""
     EXTENSION = "extension"
     """The script failed for want of a compiled extension. The message names a substitute."""
+    HUB_KERNELS = "hub-kernels"
+    """transformers could not fetch its kernels, so torch's ran. Measure with the hub in reach."""
     SET_ASIDE = "set-aside"
     """The run had the allowances taken off the card, to show that it fits. Nothing needs doing."""
     CPU = "cpu"

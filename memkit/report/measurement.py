@@ -88,6 +88,8 @@ def _cost_rows(result: Measurement) -> list[tuple[str, str]]:
 
 def duration_text(seconds: float) -> str:
     """Two digits, which is more than an estimate knows."""
+    if seconds < 1:
+        return "under a second"
     size, unit = (3600, "h") if seconds >= 3600 else (60, "min") if seconds >= 60 else (1, "s")
     return f"~{float(f'{seconds / size:.2g}'):,.10g} {unit}"
 

@@ -8,6 +8,7 @@ from memkit.common.words import printable
 from memkit.records.case import describe_case
 from memkit.records.measurement import Measurement
 from memkit.records.plan import SEQ_STEP, Fit, Plan, describe_cards
+from memkit.report.measurement import duration_text
 from memkit.report.terminal import render_table, wrap
 from memkit.report.verdicts import peak_text
 
@@ -34,7 +35,16 @@ def plan_title(plan: Plan) -> str:
 def plan_header(plan: Plan) -> list[str]:
     largest = "longest seq" if plan.largest == "seq" else "largest batch"
     names = {"largest": largest, "speed": f"{_unit(plan)}/s"}
-    return [names.get(name, name) for name in PLAN_HEADER]
+    return [*(names.get(name, name) for name in PLAN_HEADER), *["job time"] * _has_hours(plan)]
+
+
+def _has_hours(plan: Plan) -> bool:
+    return any(fit.case is None and fit.measurement.estimated_job_seconds for fit in plan)
+
+
+def _hours(fit: Fit) -> str:
+    seconds = fit.measurement.estimated_job_seconds
+    return duration_text(seconds) if seconds else "-"
 
 
 def plan_rows(plan: Plan) -> list[list[str]]:
@@ -47,6 +57,7 @@ def plan_rows(plan: Plan) -> list[list[str]]:
             peak_text(fit.measurement),
             format_bytes(fit.headroom),
             str(fit.runs),
+            *[_hours(fit)] * _has_hours(plan),
         ]
         for place, fit in enumerate(plan, start=1)
     ]
@@ -80,6 +91,10 @@ def _notes_on_answers(plan: Plan) -> list[str]:
     notes.append("Headroom is the card's memory less its context and peak reserved memory.")
     if any(fit.estimated_samples_per_second for fit in plan):
         notes.append("A speed (~) is an estimate from the step's work and the card's data sheet.")
+    if _has_hours(plan):
+        notes.append(
+            "A job's time (~) is an estimate from its work, without start-up or loading data."
+        )
     if any(fit.case and fit.case.world_size > 1 for fit in plan):
         notes.append("A batch is one card's (under tp, all share it). A speed is theirs together.")
     if len(plan) > 1 and plan.is_by_speed:

@@ -1,10 +1,13 @@
 """Adds up the time of a whole job, from those of its calls that have run.
 
-A part is a model's call with all that follows it, until the next call or the step's end. Its time
-is estimated for a few sizes of each kind, and the others lie between those.
+A part is a call of a model, or those that share a backward, with all that follows until the next
+call or the step's end. What a step does before its first call is one too. A part's time is
+estimated for a few sizes of each kind, and the others lie between those.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 
 from memkit.catalog.gpus import GpuProfile
 from memkit.common.curves import Curves
@@ -12,7 +15,20 @@ from memkit.probes.events import BackwardEnded, Events, ModelCalled, UpdateEnded
 from memkit.probes.work.counter import WorkCounter
 from memkit.timing.step_time import estimate_seconds
 
-_ENDINGS = [(backward, update) for backward in (False, True) for update in (False, True)]
+_MOST_CALLS_IN_A_PART = 16
+
+
+@dataclass
+class _Part:
+    first: ModelCalled  # without its module and arguments
+    kinds: list[object] = field(default_factory=list)  # of its calls
+    size: int = 0
+    endings: set[type] = field(default_factory=set)  # a backward, an update, or both
+    is_logged: bool = False
+
+    @property
+    def kind(self) -> Hashable:
+        return tuple(self.kinds), frozenset(self.endings)
 
 
 class JobClock:
@@ -20,70 +36,74 @@ class JobClock:
         self, events: Events, work: WorkCounter, gpu: GpuProfile, world_size: Callable[[], int]
     ) -> None:
         self._work, self._gpu, self._world_size = work, gpu, world_size
-        self._curves = Curves()
-        self._endings: dict[Hashable, set[tuple[bool, bool]]] = {}  # that each kind has had
-        self._part: tuple[Hashable, int] | None = None  # its call's kind and size
-        self._has_backward = self._has_update = self._is_logged = False
+        self._seconds = Curves()
+        self._logged = Curves()  # by the size of a part's first call, which is known in time
+        self._kinds: dict[object, set[Hashable]] = defaultdict(set)  # by that of the first call
+        self._part: _Part | None = None
         self._counted: list[tuple[Hashable, int]] = []  # the parts of the step whose work is
         self._is_counted = False
-        events.subscribe(
-            {
-                WorkSkipped: self._spoil,
-                BackwardEnded: self._note_ending,
-                UpdateEnded: self._note_ending,
-            }
-        )
+        events.subscribe({WorkSkipped: self._spoil})
+        events.subscribe(dict.fromkeys((BackwardEnded, UpdateEnded), self._note_ending))
 
-    def start_part(self, call: ModelCalled) -> None:
-        self.end_part()
-        self._part = call.kind, call.elements
-        self._has_backward = self._has_update = False
+    @property
+    def job_seconds(self) -> float:
+        return self._seconds.total()
 
-    def log_part(self) -> None:
-        """Once it is plain that its call runs."""
-        assert self._part is not None
-        kind, size = self._part
-        endings = self._endings.get(kind, _ENDINGS)
-        is_wanted = any(self._curves.wants((kind, *ending), size) for ending in endings)
-        if is_wanted and not self._work.is_counting_a_step:
-            self._is_logged = True
-            self._work.start(is_a_part=True)
+    @property
+    def counted_step_seconds(self) -> float:
+        return sum(self._seconds.estimate(*part) or 0 for part in self._counted)
 
-    def end_part(self) -> None:
-        if self._part is None:
-            return
-        (kind, size), self._part = self._part, None
-        self._endings.setdefault(kind, set()).add(ending := (self._has_backward, self._has_update))
-        self._curves.count(kind := (kind, *ending), size)
-        if self._is_counted:
-            self._counted.append((kind, size))
-        if self._is_logged:
-            self._is_logged = False
-            seconds = estimate_seconds(self._work.end_part(self._world_size()), self._gpu)
-            self._curves.measure(kind, size, seconds or 0)
+    def start_step(self) -> None:
+        self._part = _Part(ModelCalled(None, with_gradients=False))
+        self.log_part()
 
     def start_counted_step(self) -> None:
-        self.end_part()
+        """Before the counter is started for all of it."""
+        self._spoil(WorkSkipped())
         self._counted, self._is_counted = [], True
 
     def end_step(self) -> None:
-        self.end_part()
+        self._end_part()
         self._is_counted = False
 
-    def counted_step_seconds(self) -> float:
-        """By its parts."""
-        return sum(self._curves.estimate(*part) or 0 for part in self._counted)
+    def note_call(self, call: ModelCalled) -> None:
+        part = self._part
+        goes_on = part and part.first.with_gradients and not part.endings
+        if not (part and goes_on and len(part.kinds) < _MOST_CALLS_IN_A_PART):
+            self._end_part()
+            part = self._part = _Part(call._replace(module=None, args=(), kwargs={}))
+        part.kinds.append(call.kind)
+        part.size += call.elements
 
-    def job_seconds(self, steps: int, counted_step: float | None) -> float:
-        """The counted step shows what a step does before its first call, such as averaging."""
-        rest = 0 if counted_step is None else counted_step - self.counted_step_seconds()
-        return max(0, self._curves.total() + steps * rest)
+    def log_part(self) -> None:
+        """Once it is plain that a call runs."""
+        part = self._part
+        if part is None or len(part.kinds) > 1 or self._work.is_counting_a_step:
+            return
+        kinds = self._kinds[part.first.kind]
+        if not kinds or any(self._logged.wants(kind, part.first.elements) for kind in kinds):
+            part.is_logged = True
+            self._work.start(is_a_part=True)
+
+    def _end_part(self) -> None:
+        part, self._part = self._part, None
+        if part is None:
+            return
+        self._kinds[part.first.kind].add(part.kind)
+        self._seconds.count(part.kind, part.size)
+        if self._is_counted:
+            self._counted.append((part.kind, part.size))
+        if part.is_logged:
+            seconds = estimate_seconds(self._work.end_part(self._world_size()), self._gpu) or 0
+            self._seconds.measure(part.kind, part.size, seconds)
+            self._logged.measure(part.kind, part.first.elements, seconds)
 
     def _spoil(self, _: WorkSkipped) -> None:
-        if self._is_logged or self._work.is_counting_a_step:
-            self._is_logged = False
+        if self._work.is_counting_a_step or (self._part and self._part.is_logged):
             self._work.drop()
+        if self._part:
+            self._part.is_logged = False
 
     def _note_ending(self, event: BackwardEnded | UpdateEnded) -> None:
-        self._has_backward |= isinstance(event, BackwardEnded)
-        self._has_update |= isinstance(event, UpdateEnded)
+        if self._part:
+            self._part.endings.add(type(event))

@@ -119,7 +119,7 @@ class Session:
         patching.stop_the_run = self._stop_for_good
         self.device.activate(self.job.backend.profile)
         if self.null and (command := self.job.command):
-            self.play_lone_rank(ObjectExchange(self._folder))
+            self.play_lone_rank(ObjectExchange(self._folder, self.null.value_layer.store))
             support = CommandOnNull(self.null, self.events, self._folder, command.real_weights)
             self._libraries.null_command = support
             self._caveat_sources.append(support.caveats)

@@ -18,7 +18,6 @@ from memkit.probes.allocator import ledger_for
 from memkit.probes.events import ModelCalled, WorkSkipped
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Coverage, Ending, Observed
-from memkit.timing.step_time import estimate_seconds
 from memkit.worker.cards import cards_used
 from memkit.worker.choices.numbers import MadeUp
 from memkit.worker.choices.watch import ChoiceWatch
@@ -110,6 +109,8 @@ class WholeJob:
 
     def end_set_up(self) -> None:
         self._session.end_set_up()
+        if self._clock:
+            self._clock.start_step()
 
     def count_work_from_here(self) -> None:
         if self._clock:
@@ -123,6 +124,8 @@ class WholeJob:
         self._note_whose_batch()
         if self._forwarder:
             self._forwarder.end_step()
+        if self._clock:
+            self._clock.start_step()
         self._calls_before_step = self._calls
         made_up.let_scalars_fall(self._session.finished_steps)
         self._publish(self._session.finished_steps <= _STEPS_ALWAYS_PUBLISHED)
@@ -174,18 +177,12 @@ class WholeJob:
             cards=cards_used(session.device, result) if session.job.backend.card else (),
             suspects=self._forwarder.suspects if self._forwarder else (),
         )
-        if (
-            self._clock is None
-            or session.work is None
-            or session.work.has_replayed
-            or not (card := session.job.backend.card)
-        ):
+        if self._clock is None or session.work is None or session.work.has_replayed:
             return result
-        counted = estimate_seconds(result.trace, card) if result.trace else None
         return replace(
             result,
-            job_seconds=self._clock.job_seconds(steps, counted),
-            step_seconds_by_parts=self._clock.counted_step_seconds() or None,
+            job_seconds=self._clock.job_seconds,
+            step_seconds_by_parts=self._clock.counted_step_seconds or None,
         )
 
     def _note_call(self, call: ModelCalled) -> None:
@@ -195,7 +192,7 @@ class WholeJob:
             self._publish()
         self._calls += 1
         if self._clock:
-            self._clock.start_part(call)
+            self._clock.note_call(call)
         if self._first_changes is None and call.with_gradients:
             self._first_changes = weakref.ref(call.module), _changes_of(call.module)
 

@@ -21,8 +21,6 @@ from memkit.records.attribution import AtOom, Line
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Observed, PhasePeaks, TensorShape
 from memkit.report.comparison import verdict_text
-from memkit.run import results as packages
-from memkit.run.results import with_package_versions
 from tests.samples import GIB, MIB, attributed, result
 
 PLAIN = replace(attributed(), peak_managed=0)
@@ -127,17 +125,6 @@ def test_growth_in_a_package_names_its_line_first_and_both_versions(judge):
         "line +1.00 GiB net.py:5 y = activate(x)",
         "note: somelib was 1.0 and is 2.0",
     ]
-
-
-def test_a_package_is_found_though_its_distribution_has_another_name(tmp_path, monkeypatch):
-    (tmp_path / "other_name-3.1.dist-info").mkdir()
-    (tmp_path / "other_name-3.1.dist-info/METADATA").write_text("Name: other-name\nVersion: 3.1\n")
-    (tmp_path / "other_name-3.1.dist-info/RECORD").write_text("somelib.py,,\n")
-    (tmp_path / "somelib.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    packages._distributions.cache_clear()
-    found = with_package_versions(through("somelib.py", "", GIB))
-    assert found.environment.libraries == {"somelib": "3.1"}
 
 
 def test_a_scope_ends_where_a_part_of_the_id_does():

@@ -93,9 +93,11 @@ def wandb():
 
 def comet():
     import comet_ml
+    from comet_ml import env_logging
 
-    (experiment := comet_ml.start(project_name="new")).log_metric("loss", 1.0)
-    experiment.end()
+    env_logging.CLOUD_METADATA_MAPPING.clear()  # else it asks those addresses which cloud this is
+    (run := comet_ml.start(project_name="new")).log_metric("loss", 1.0)
+    run.end()
 
 
 def hub():

@@ -28,7 +28,7 @@ NO_LOOK_UPS = {
     "WANDB_ERROR_REPORTING": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "COMET_ERROR_TRACKING_ENABLE": "false",
-    "COMET_AUTO_LOG_ENV_DETAILS": "false",  # it would ask which cloud this is
+    "COMET_AUTO_LOG_ENV_DETAILS": "false",
     "no_proxy": "*",
 }
 

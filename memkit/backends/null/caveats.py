@@ -12,7 +12,7 @@ from memkit.backends.null.runtime import Note
 from memkit.common.sizes import format_bytes
 from memkit.integrations import libraries
 from memkit.probes.attribution.origins import forward_origin
-from memkit.probes.callers import USER, Site, authorship, running_site, running_sites
+from memkit.probes.callers import USER, authorship, running_site, running_sites
 from memkit.records.caveats import Caveat, CaveatKind
 
 CaveatKey = tuple[CaveatKind, str, str | None, str | None]  # kind, message, source and through
@@ -72,7 +72,7 @@ class CaveatLog:
             Counter()
         )  # of values that follow from the inputs, by dtype
         self.decided_sizes: deque[int] = deque(maxlen=8)  # of the latest masks and picks made up
-        self.on_made_up_read: Callable[[Site], None] = lambda site: None
+        self.on_made_up_read: Callable[[], None] = lambda: None
         self.on_made_up_size: Callable[[], None] = lambda: None
         self.has_unread_weights = False  # so zeros that are moved to the device may be such
         self.on_download: Callable[[], None] = lambda: None  # of what may be weights
@@ -82,8 +82,7 @@ class CaveatLog:
             self.made_up_reads += 1
             return
         site = running_site()
-        if site:
-            self.on_made_up_read(site)
+        self.on_made_up_read()
         if site and re.search(r"\bassert", linecache.getline(site.file, site.number)):
             message = "this assertion was decided by a made-up value, so it has checked nothing"
             return self.add(CaveatKind.UNCHECKED_ASSERTION, message)

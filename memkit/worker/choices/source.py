@@ -18,6 +18,7 @@ _TESTS_FOR_NAN = re.compile(r"is_?(nan|inf|finite)|(\b[\w.]+) != \2\b")
 _TAKES_A_SIZE = re.compile(
     r"(new_)?(empty|zeros|ones|full)|a?range|rand(n|int|perm)?|repeat|expand|narrow|topk|pad"
 )
+_A_SHAPE = re.compile(r"\blen\(|\.(shape|size|numel|n?dim)\b")  # which is never made up
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 Test = ast.If | ast.While
 
@@ -197,7 +198,7 @@ def _has(node: ast.AST, kind: type | tuple[type, ...]) -> bool:
 
 def _orders(test: ast.expr) -> bool:
     """It compares values, and not only the length of a list of them."""
-    return _has(test, (ast.Lt, ast.LtE, ast.Gt, ast.GtE)) and "len(" not in ast.unparse(test)
+    return _has(test, (ast.Lt, ast.LtE, ast.Gt, ast.GtE)) and not _A_SHAPE.search(ast.unparse(test))
 
 
 def _ends(body: Sequence[ast.stmt]) -> bool:
@@ -230,6 +231,8 @@ def _sizes_in(statement: ast.stmt) -> Iterator[ast.expr]:
     for node in (node for each in _own_expressions(statement) for node in ast.walk(each)):
         if isinstance(node, ast.Call) and _TAKES_A_SIZE.fullmatch(_last_name(node.func)):
             given = node.args[:1] if _last_name(node.func).endswith("full") else node.args
-            yield from (size for size in given if "len(" not in ast.unparse(size))
         elif isinstance(node, ast.Slice):
-            yield from filter(None, (node.lower, node.upper))
+            given = list(filter(None, (node.lower, node.upper)))
+        else:
+            continue
+        yield from (size for size in given if not _A_SHAPE.search(ast.unparse(size)))

@@ -1,5 +1,6 @@
 """Notes each test of the user's that a made-up value decides, and names those that matter."""
 
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from memkit.records.caveats import Caveat, CaveatKind
 from memkit.worker.choices.numbers import MadeUp, as_made_up
 from memkit.worker.choices.source import Fork, source_of
 
+_TENSORS_METHODS = inspect.getfile(Tensor)
 _BRANCH = "a made-up value chose this branch, and another could take more memory"
 _SIZE = "a made-up value chose a size here, and the true one could be larger"
 
@@ -46,10 +48,10 @@ class ChoiceWatch:
         )
         return [*(_caveat(_BRANCH, *place) for place in doubts), *caveats]
 
-    def _note_read(self, site: Site) -> None:
+    def _note_read(self) -> None:
         """Not one that a library makes beneath the user's line, as an optimizer's step does."""
-        if authorship(site.file) == USER and running_sites()[1] is None:
-            self._reads[site.file].add(site.number)
+        if frame := _users_frame():
+            self._reads[frame.f_code.co_filename].add(frame.f_lineno)
 
     def _note_size(self) -> None:
         site, through = running_sites()
@@ -83,9 +85,13 @@ class ChoiceWatch:
 def _users_frame() -> FrameType | None:
     """That of the caller, if it is the user's code."""
     frame: FrameType | None = sys._getframe()
-    while frame and is_memkit_machinery(frame.f_code.co_filename):
+    while frame and _only_passes_on(frame.f_code.co_filename):
         frame = frame.f_back
     return frame if frame and authorship(frame.f_code.co_filename) == USER else None
+
+
+def _only_passes_on(file: str) -> bool:
+    return is_memkit_machinery(file) or file == _TENSORS_METHODS
 
 
 def _caveat(message: str, file: str, line: int) -> Caveat:

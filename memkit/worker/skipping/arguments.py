@@ -110,7 +110,7 @@ def with_contents(tensors: Sequence[Tensor], store: ValueStore) -> Inputs:
         amounts.append(int((values > 0).sum()))
         # Lengths, or positions in a packed batch. Of tokens, only the count can matter.
         if most > 1 and (values.size <= _MOST_IN_A_SMALL_TENSOR or most <= max(sizes, default=0)):
-            amounts += [most, values.sum().item(), int((values == 0).sum())]
+            amounts += [most, values.clip(min=0).sum().item(), int((values == 0).sum())]
         else:
             amounts += [0] * 3
     return Inputs(sizes, tuple(traits), tuple(amounts))

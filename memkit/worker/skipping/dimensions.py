@@ -23,7 +23,7 @@ class _Rule(NamedTuple):
 
 
 class Dimensions:
-    """It answers only within the sizes that it has seen, and if all rules that fit them agree."""
+    """It answers only for sizes that it has seen vary, and if all rules that fit agree."""
 
     def __init__(self) -> None:
         self._examples: dict[Sizes, Sizes] = {}
@@ -45,14 +45,14 @@ class Dimensions:
             return None
         if inputs in self._examples:
             return self._examples[inputs]
-        if not all(
-            a <= b <= c for a, b, c in zip(self._lowest, inputs, self._highest, strict=True)
-        ):
+        ranges = zip(self._lowest, inputs, self._highest, strict=True)
+        if any(size > high or (low == high != size) for low, size, high in ranges):
             return None
         if self._rules is None:
             self._rules = self._fit()
         answers = [{rule.apply(inputs) for rule in rules} for rules in self._rules]
-        return tuple(map(min, answers)) if all(len(each) == 1 for each in answers) else None
+        is_sure = all(len(each) == 1 and min(each) >= 0 for each in answers)
+        return tuple(map(min, answers)) if is_sure else None
 
     def _fit(self) -> list[list[_Rule]]:
         varying = [i for i, low in enumerate(self._lowest) if low != self._highest[i]]

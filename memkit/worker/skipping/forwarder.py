@@ -5,7 +5,7 @@ import os
 import random
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +32,7 @@ from memkit.probes.model_calls import wraps_a_model
 from memkit.worker.protocol import Script, Suspect
 from memkit.worker.skipping import arguments, outputs
 from memkit.worker.skipping.dimensions import Dimensions
-from memkit.worker.skipping.history import History, Inputs, Record
+from memkit.worker.skipping.history import Categories, History, Inputs, Record
 from memkit.worker.skipping.model_state import ModelState, Summary
 from memkit.worker.skipping.shadow import Shadow
 from memkit.worker.skipping.updates import UpdateSkipper
@@ -59,6 +59,7 @@ class _Situation:
 class _Model:
     state: ModelState = field(default_factory=ModelState)
     situations: OrderedDict[Hashable, _Situation] = field(default_factory=OrderedDict)
+    categories: dict[object, Categories] = field(default_factory=dict)  # by the kind of arguments
     misses: list[int] = field(default_factory=lambda: [0, 0])  # without and with gradients
 
 
@@ -179,12 +180,18 @@ class Forwarder:
     def _situation(self, model: _Model, summary: Summary, parts: arguments.Parts) -> _Situation:
         # The first backward of a step makes the gradients, and the last may exchange them.
         place = min(self._rounds, 2), self._rounds + 1 == self._rounds_of_last_step
+        kind = arguments.kind_of(parts)
         key = (
-            (summary.attributes, summary.weights, arguments.kind_of(parts), _settings()),
+            (summary.attributes, summary.weights, kind, _settings()),
             torch.is_grad_enabled() and place,
         )
         if key not in model.situations:
-            model.situations[key] = _Situation(History(self._warm_calls, self._capacity))
+            if len(model.categories) > _MOST_SITUATIONS:
+                model.categories.clear()
+            categories = model.categories.setdefault(kind, defaultdict(set))
+            model.situations[key] = _Situation(
+                History(self._warm_calls, self._capacity, categories)
+            )
             if len(model.situations) > _MOST_SITUATIONS:
                 model.situations.popitem(last=False)
         model.situations.move_to_end(key)
@@ -259,7 +266,8 @@ class Forwarder:
         after = arguments.take_apart((call.args, call.kwargs))
         if not after or _changes(after) != changes:
             return output
-        if model.state.summarize(call.module).attributes != before.attributes:
+        now = model.state.summarize(call.module)
+        if (now.attributes, now.lengths) != (before.attributes, before.lengths):
             return output
         del after
         kept = tuple(i for i, tensor in enumerate(given) if _users(tensor) > users[i])

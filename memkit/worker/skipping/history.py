@@ -4,7 +4,7 @@ Levels are bytes that were asked for, since the allocator's padding depends on c
 """
 
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +17,8 @@ _TOLERANCE = 0.0015  # of the peak
 _NEAR_THE_LIMIT = 0.9  # of the card
 _WARM_CALLS_WITH_CHANCE = 32
 _FIRST_AUDIT, _LONGEST_UNAUDITED = 8, 1000
+
+Categories = defaultdict[int, set[Hashable]]  # the values that each trait has had
 
 
 class Inputs(NamedTuple):
@@ -41,14 +43,16 @@ class Record:
 
 
 class History:
-    def __init__(self, warm_calls: int, capacity: int) -> None:
-        """`capacity` is what the card has for tensors."""
+    def __init__(
+        self, warm_calls: int, capacity: int, categories: Categories | None = None
+    ) -> None:
+        """`capacity` is what the card has for tensors. Others may share the `categories`."""
         self._warm_calls, self._capacity = warm_calls, capacity
         self.reads_flags = self.reads_counts = False
         self._records: list[Record] = []
         self._recorded = self._calls = 0
         self._next_audit = _FIRST_AUDIT
-        self._categories: list[set[Hashable]] = []
+        self._categories = defaultdict(set) if categories is None else categories
         self._highest = 0
         self.slack = 0  # the most by which a call has risen above one that covered it
         self.highest_skipped = 0  # that a skipped call can have reached, but for the slack
@@ -64,10 +68,9 @@ class History:
         self._warm_calls = max(self._warm_calls, _WARM_CALLS_WITH_CHANCE)
 
     def add(self, record: Record) -> None:
-        self._categories = self._categories or [set() for _ in record.inputs.traits]
-        for values, trait in zip(self._categories, record.inputs.traits, strict=False):
-            if len(values) <= _MOST_CATEGORIES:
-                values.add(trait)
+        for place, trait in enumerate(record.inputs.traits):
+            if len(self._categories[place]) <= _MOST_CATEGORIES:
+                self._categories[place].add(trait)
         if cover := self._tightest_cover(record.inputs):
             self.slack = max(self.slack, record.forward_rise - cover.forward_rise)
         self._recorded += 1
@@ -109,10 +112,8 @@ class History:
         if self.reads_counts and not all(map(operator.ge, earlier.amounts, now.amounts)):
             return False
         return not (self.reads_flags or self.reads_counts) or all(
-            first == second or len(values) > _MOST_CATEGORIES
-            for first, second, values in zip(
-                earlier.traits, now.traits, self._categories, strict=False
-            )
+            first == second or len(self._categories[place]) > _MOST_CATEGORIES
+            for place, (first, second) in enumerate(zip(earlier.traits, now.traits, strict=False))
         )
 
 

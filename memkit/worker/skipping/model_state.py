@@ -9,7 +9,7 @@ import operator
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum
-from itertools import chain
+from itertools import chain, repeat
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,15 +18,19 @@ from torch import Tensor, nn
 
 from memkit.compat import dispatcher
 from memkit.compat.modules import CHILDREN, TENSOR_TABLES, UNUSED_BY_FORWARD
+from memkit.integrations import libraries
 from memkit.probes.callers import USER, authorship
 
 _PLAIN = (bool, int, float, str, type(None), Enum, torch.dtype)
 _CONTAINERS = (list, dict, set, tuple)
+_MANY = 4  # beyond it, a list that grows between calls is a log, and makes no new situation
+_IGNORED = UNUSED_BY_FORWARD | {name for library in libraries() for name in library.bookkeeping}
 _ABOUT_A_WEIGHT = operator.attrgetter("requires_grad", "is_cuda", "dtype", "shape")
 
 
 class Summary(NamedTuple):
     attributes: int  # a hash. A call that changes them cannot be skipped
+    lengths: tuple[int, ...]  # of containers, which it must not change either
     weights: int  # and one of the parameters and buffers, which FSDP changes in any call
     trainable: list[Tensor]
     is_on_the_card: bool
@@ -44,10 +48,11 @@ class ModelState:
             values = self._values()
             if self._shape is None or self._shape != self._shape_of(values):
                 values = self._survey(model)
+            lengths = tuple(map(len, _pick(values, self._containers)))
             attributes = (
                 self._shape,
                 _pick(values, self._plain),
-                tuple(map(len, _pick(values, self._containers))),
+                tuple(map(min, lengths, repeat(_MANY))),
                 tuple(map(_about, _pick(values, self._tensors))),
                 tuple(_about_globals(self._forwards)),
             )
@@ -56,7 +61,9 @@ class ModelState:
             about = tuple(map(_ABOUT_A_WEIGHT, weights))
             trainable = {id(t): t for t, each in zip(weights, about, strict=True) if each[0]}
         is_on_the_card = any(each[1] for each in about)
-        return Summary(hash(attributes), hash(about), list(trainable.values()), is_on_the_card)
+        return Summary(
+            hash(attributes), lengths, hash(about), list(trainable.values()), is_on_the_card
+        )
 
     def _values(self) -> list[Any]:
         alive = filter(_is_alive, map(operator.call, self._owners))
@@ -83,7 +90,7 @@ class ModelState:
                 place
                 for place, (name, value) in enumerate(zip(names, values, strict=True))
                 if issubclass(type(value), kinds)
-                and (name in among if among else name not in UNUSED_BY_FORWARD)
+                and (name in among if among else name not in _IGNORED)
             ]
 
         self._plain, self._tensors = places(_PLAIN), places(Tensor)
