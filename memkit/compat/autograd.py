@@ -1,8 +1,10 @@
 """The state of autograd's engine, and of an optimizer's `step`."""
 
+import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -65,8 +67,8 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
 
 
-def has_gradient_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._post_accumulate_grad_hooks and parameter.numel())
+def has_gradient_hooks(parameter: Any) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def is_run_by_a_transform() -> bool:
@@ -76,3 +78,15 @@ def is_run_by_a_transform() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or innermost_saved_tensor_hooks()
     )
+
+
+@contextmanager
+def without_anomaly_mode() -> Iterator[None]:
+    """Past any patch of ours. That mode stores a traceback in each node."""
+    set_mode = inspect.unwrap(torch.set_anomaly_enabled)
+    before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+    set_mode(False, before[1])
+    try:
+        yield
+    finally:
+        set_mode(*before)

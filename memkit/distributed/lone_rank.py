@@ -48,7 +48,7 @@ class LoneRank:
         if self._collectives is None:
             register_fake_backend()
             self._collectives = Collectives(
-                self._mark_as_made_up, self.objects and self.objects.pass_on
+                self._mark_as_made_up, self.objects.pass_on if self.objects else None
             )
             if self.objects is not None:
                 self.objects.open(call.arguments["group_rank"], call.arguments["group_size"])

@@ -13,8 +13,8 @@ from memkit.integrations import (
     Hint,
     Library,
     Process,
-    Training,
     Trial,
+    trainer,
 )
 from memkit.integrations.pretrained import PURPOSE, Layout, load_model
 from memkit.integrations.torch import DISTRIBUTED_TENSORS, INDUCTOR
@@ -37,20 +37,6 @@ USE_KERNELS = Patch(
     "transformers.modeling_utils.PreTrainedModel.set_use_kernels",
     is_required=False,
 )
-START_TRAINING = Patch(
-    "learns how many steps Trainer will make",
-    "transformers.trainer_callback.CallbackHandler.on_train_begin",
-    is_required=False,
-)
-END_TRAINING = Patch(
-    "notices that Trainer has stopped early",
-    "transformers.trainer_callback.CallbackHandler.on_train_end",
-)
-STOP_EARLY = Patch(
-    "keeps a made-up metric from ending the job",
-    "transformers.trainer_callback.EarlyStoppingCallback.check_metric_value",
-    is_required=False,
-)
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the newer name first
 # Trainer has a setting for each, which does more than the plain edit.
 _TRAINER_SETTINGS: dict[Change, tuple[tuple[str, ...], object]] = {
@@ -64,12 +50,9 @@ _TRAINER_SETTINGS: dict[Change, tuple[tuple[str, ...], object]] = {
 def _install(process: Process) -> None:
     layout = Layout("model", _saved_tensors, _set_origin)
     LOAD_MODEL.apply_on_import(partial(load_model, process, layout))
-    if process.training:
-        START_TRAINING.apply_on_import(partial(_start, process.training))
-        if process.null_command:
-            END_TRAINING.apply_on_import(partial(_end, process.training))
-            STOP_EARLY.apply_on_import(lambda *_: None)
-            USE_KERNELS.apply_on_import(partial(_use_kernels, process))
+    trainer.install(process)
+    if process.null_command:
+        USE_KERNELS.apply_on_import(partial(_use_kernels, process))
     if process.trial:
         SETTINGS.apply_on_import(partial(_change_trainer, process.trial))
 
@@ -77,7 +60,7 @@ def _install(process: Process) -> None:
 LIBRARY = Library(
     name="transformers",
     tested="5.24 to 5.27",
-    patches=(LOAD_MODEL, WARM_UP, SETTINGS, START_TRAINING, END_TRAINING, STOP_EARLY, USE_KERNELS),
+    patches=(LOAD_MODEL, WARM_UP, SETTINGS, *trainer.PATCHES, USE_KERNELS),
     install=_install,
     hints=(
         Hint(
@@ -123,19 +106,6 @@ def _use_kernels(process: Process, use: Call, model: Any, *args: Any, **kwargs: 
             "torch's own operators were measured, which may keep more tensors"
         )
         process.caveats.append(Caveat(CaveatKind.HUB_KERNELS, message))
-
-
-def _start(training: Training, start: Call, handler: Any, *args: Any, **kwargs: Any) -> Any:
-    state = args[1]
-    training.note_plan(state.max_steps - state.global_step)
-    return start(handler, *args, **kwargs)
-
-
-def _end(training: Training, end: Call, handler: Any, *args: Any, **kwargs: Any) -> Any:
-    _, state, control = args[:3]
-    if control.should_training_stop and state.global_step < state.max_steps:
-        training.note_early_stop()
-    return end(handler, *args, **kwargs)
 
 
 def _change_trainer(trial: Trial, finish: Call, settings: Any) -> None:

@@ -29,7 +29,7 @@ from memkit.worker.steps import StepFinder
 
 _MOST_CALLS_COUNTED = 64  # a longer step is not run whole only to have its work counted
 _STEPS_ALWAYS_PUBLISHED = 8
-_PAUSE_IN_PUBLISHING = 40  # times as long as that took
+_PAUSE_IN_PUBLISHING = 100  # times as long as that took
 _ENDED_EARLY = Caveat(
     CaveatKind.ENDED_EARLY,
     "the trainer stopped before its last step, and a made-up value may be why",
@@ -48,7 +48,7 @@ class WholeJob:
         self.ending = Ending.ITSELF
         self._calls = self._skipped_calls = self._calls_before_step = 0
         self._total_steps: int | None = None
-        self._has_stopped_early = False
+        self._has_stopped_early = self.has_skipped_last_call = False
         self._forwarder: Forwarder | None = None
         self._clock: JobClock | None = None
         self._choices: ChoiceWatch | None = None
@@ -91,7 +91,11 @@ class WholeJob:
                 self._wants_a_real_call,
             )
 
-    # What a trainer tells, by its integration.
+    # What a trainer tells and asks, by its integration.
+
+    @property
+    def has_skipped_the_step(self) -> bool:
+        return self._forwarder is not None and self._forwarder.has_skipped_the_step
 
     def note_plan(self, steps: int) -> None:
         self._total_steps = self.steps.steps_made + steps
@@ -190,7 +194,7 @@ class WholeJob:
             self._stop(Ending.TIMEOUT)
         if self._calls:
             self._publish()
-        self._calls += 1
+        self._calls, self.has_skipped_last_call = self._calls + 1, False
         if self._clock:
             self._clock.note_call(call)
         if self._first_changes is None and call.with_gradients:
@@ -198,6 +202,7 @@ class WholeJob:
 
     def _note_skipping(self, event: WorkSkipped) -> None:
         self._skipped_calls += event.is_a_call
+        self.has_skipped_last_call |= event.is_a_call
 
     def _forward(self, call: ModelCalled, run: Callable[[], Any]) -> Any:
         def really_run() -> Any:

@@ -6,7 +6,7 @@ import pytest
 
 from memkit.probes import events
 from memkit.records.command import Command
-from memkit.records.measurement import Observed
+from memkit.records.measurement import Ending, Observed
 from memkit.worker.protocol import Script
 from memkit.worker.steps import StepFinder
 
@@ -42,9 +42,11 @@ class Stopped(Exception):
 class Story:
     """Plays a script's words. It marks the end of set-up [, that of a step | and a stop !"""
 
-    def __init__(self, words, steps=None):
+    def __init__(self, words, steps=None, changes_weights=True):
         stream, self.told, self.steady = events.Events(), [], []
-        self.finder = StepFinder(stream, Script(Command(["x"]), steps), self, self.stop)
+        self.finder = StepFinder(
+            stream, Script(Command(["x"]), steps), self, self.stop, lambda: changes_weights
+        )
         self.finder.start()
         try:
             for word in words.split():
@@ -67,6 +69,9 @@ class Story:
 
     def count_work_from_here(self):
         self.counted_from = len(self.steady)
+
+    def restart(self):
+        self.steady = []
 
     def end_tail(self, steady):
         pass
@@ -117,4 +122,15 @@ def test_the_first_step_is_the_warm_up_and_the_second_has_its_work_counted():
 )
 def test_what_the_steps_leave_open_is_a_caveat(words, observed, was_stopped, kinds):
     finder = Story(words, steps=2).finder
-    assert [caveat.kind for caveat in finder.caveats(observed, was_stopped)] == kinds
+    ending = Ending.STEPS if was_stopped else Ending.ITSELF
+    assert [c.kind for c in finder.caveats(observed, ending, observed.evaluation)] == kinds
+
+
+def test_trials_before_an_optimizer_use_up_no_steps():
+    story = Story("f b " * 5 + "made" + " f b u" * 4, steps=3, changes_weights=False)
+    assert (story.told.count("u"), story.finder.steps_made) == (3, 3)
+
+
+@pytest.mark.parametrize(("changes_weights", "passes"), [(True, 3), (False, 35)])
+def test_a_script_that_never_makes_an_optimizer_is_stopped_too(changes_weights, passes):
+    assert Story("f b " * 50, 3, changes_weights).told.count("b") == passes

@@ -21,6 +21,7 @@ from memkit.compat.autograd import (
     in_place_changes,
     is_run_by_a_transform,
     keeps_graph,
+    without_anomaly_mode,
 )
 from memkit.compat.compiler import compilations, hide_from_compiler
 from memkit.compat.cuda import was_started_before_fork
@@ -51,7 +52,6 @@ class _Situation:
     template: outputs.Template | None = None
     dimensions: Dimensions = field(default_factory=Dimensions)
     trained: tuple[bool, ...] = ()  # which of the trainable tensors its backward reaches
-    is_opaque: bool = False  # an engine takes the gradients, so no parameter shows any
     skipped: tuple[int, int] | None = None  # the first and the last call that was
 
 
@@ -113,7 +113,7 @@ class Forwarder:
         self._models: dict[int, _Model] = {}
         self._running: list[_Running] = []
         self._real_round: int | None = None  # the last call that has made this round a real one
-        self._step_has_run = self._step_must_run = False
+        self._step_has_run = self._step_must_run = self._step_has_skipped = False
         self._rounds = self._rounds_of_last_step = 0
         self._level_at_backward = self._retries = 0
         self._autocast_debts: list[object] = []
@@ -122,16 +122,21 @@ class Forwarder:
         events.subscribe({BackwardEnded: self._end_round})
         hide_from_compiler(self._clear_autocast_cache)
         patches.CLEAR_AUTOCAST.apply(self._clear_autocast_cache)
-        UpdateSkipper(events, ledger, lambda: not (self._step_has_run or wants_a_real_call()))
+        UpdateSkipper(events, ledger, lambda: self.has_skipped_the_step)
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:
         self.shadow.update()
         return self.shadow.suspects
 
+    @property
+    def has_skipped_the_step(self) -> bool:
+        """All its calls that train, so far."""
+        return self._step_has_skipped and not self._step_has_run
+
     def end_step(self) -> None:
         self._rounds, self._rounds_of_last_step = 0, self._rounds
-        self._step_has_run = self._step_must_run = False
+        self._step_has_run = self._step_must_run = self._step_has_skipped = False
         while self._step_debts:
             self.shadow.repay(self._step_debts.pop())
 
@@ -167,6 +172,7 @@ class Forwarder:
 
     def note_skipped_backward(self, cover: Record, call: int) -> None:
         self._events.send(WorkSkipped())
+        self._step_has_skipped = True
         self.shadow.suspect(self._level_at_backward + cover.backward_rise)
         if cover.left:
             self._step_debts.append(self.shadow.borrow(cover.left, call))
@@ -227,7 +233,7 @@ class Forwarder:
         self._running = []  # their rounds are not whole
         self._events.send(WorkSkipped(is_a_call=True))
         trained = [t for t, gets in zip(summary.trainable, situation.trained, strict=False) if gets]
-        with self._events.as_if_called(call):
+        with self._events.as_if_called(call), without_anomaly_mode():
             output = outputs.stand_in(
                 situation.template,
                 sizes,
@@ -337,11 +343,15 @@ class Forwarder:
         weights = [reference() for reference in running.trainable]
         gradients = [w.grad if w is not None and w.is_leaf else None for w in weights]
         present = [each for each in gradients if each is not None]
-        situation.is_opaque = bool(weights) and not present
-        situation.trained = tuple(each is not None for each in gradients)
-        if situation.is_opaque:
-            self._step_must_run = True  # for the engine has half of a step
-            situation.trained = tuple(w is not None and has_gradient_hooks(w) for w in weights)
+        hooked = [w is not None and has_gradient_hooks(w) for w in weights]
+        # ZeRO-3 has a weight whole only while its module runs.
+        is_whole = all(w is not None and w.numel() for w in weights)
+        situation.trained = tuple(
+            is_whole and (has_hook or gradient is not None)
+            for has_hook, gradient in zip(hooked, gradients, strict=True)
+        )
+        if weights and (any(hooked) or not (present and is_whole)):  # an engine takes them
+            self._step_must_run = True  # since it has half of a step now
             outputs_alive = sum(size for storage, size in running.seen.storages if storage())
             if not any(situation.trained):
                 record.left = max(0, self.shadow.level - record.level - outputs_alive)

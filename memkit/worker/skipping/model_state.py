@@ -9,6 +9,7 @@ import operator
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum
+from functools import partial
 from itertools import chain, repeat
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from memkit.common.collector import collector_paused
 from memkit.compat import dispatcher
 from memkit.compat.modules import CHILDREN, TENSOR_TABLES, UNUSED_BY_FORWARD
 from memkit.integrations import libraries
@@ -43,6 +45,7 @@ class ModelState:
         self._owners: list[weakref.ref[Any]] = []
         self._shape: Hashable = None  # of what was found, when it was
 
+    @collector_paused()
     def summarize(self, model: nn.Module) -> Summary:
         with dispatcher.without_torch_function():
             values = self._values()
@@ -66,7 +69,7 @@ class ModelState:
         )
 
     def _values(self) -> list[Any]:
-        alive = filter(_is_alive, map(operator.call, self._owners))
+        alive = filter(partial(operator.is_not, None), map(operator.call, self._owners))
         return list(chain.from_iterable(map(dict.values, map(vars, alive))))
 
     def _shape_of(self, values: list[Any]) -> Hashable:
@@ -108,12 +111,11 @@ class ModelState:
         return values
 
 
-def _is_alive(owner: object) -> bool:
-    return owner is not None
-
-
 def _pick(values: list[Any], places: list[int]) -> tuple[Any, ...]:
-    return tuple(map(values.__getitem__, places))
+    if len(places) < 2:  # itemgetter then gives no tuple
+        return tuple(values[place] for place in places)
+    picked: tuple[Any, ...] = operator.itemgetter(*places)(values)
+    return picked
 
 
 def _about(tensor: Tensor) -> Hashable:
