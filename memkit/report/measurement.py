@@ -80,7 +80,9 @@ def _cost_rows(result: Measurement) -> list[tuple[str, str]]:
         cost = ""
         if (dollars := result.estimated_job_dollars) is not None:
             cards = result.environment.world_size
-            cost = f", ${dollars:,.2f}" + (f" for {cards} cards" if cards > 1 else "")
+            cost = (f", ${dollars:,.2f}" if dollars >= 0.01 else ", under a cent") + (
+                f" for {cards} cards" if cards > 1 else ""
+            )
         remark = "an estimate without start-up, compiling, loading data and writing files"
         rows.append(("job time", f"{duration_text(seconds)}{cost}; {remark}"))
     return rows

@@ -12,13 +12,13 @@ from memkit import Case, Command
 from memkit.catalog.gpus import find_gpu
 from memkit.cli import main
 from memkit.plan import answers
-from memkit.plan.batches import BatchSearch
+from memkit.plan.batches import BatchSearch, WholeJobSearch
 from memkit.plan.candidates import candidates, least_memory
 from memkit.plan.facts import ModelFacts
 from memkit.plan.hardware import list_hardware
 from memkit.plan.scales import command_at, scale_of
 from memkit.records.measurement import Observed, PhasePeaks, TensorShape
-from tests.samples import ENVIRONMENT, GIB, MIB, result
+from tests.samples import ENVIRONMENT, GIB, MIB, attributed, result
 
 PLAIN = {"optimizer": "adamw", "dtype": "fp32", "lora_rank": None, "checkpointing": False}
 WIDE = "transformer-500m:layers=8,d=2048,ff=12288"  # 8 GiB with its gradients and AdamW's state
@@ -140,3 +140,14 @@ def test_experts_count_as_nf4_and_lora_leave_them():
     assert least_memory(replace(case, weights="float8"), facts) == 20 + 100 + 2000 + 4 * adapters
     tried = candidates(Case(), find_gpu("l4"), {}, has_experts=True)
     assert {(c.weights, c.offload) for c in tried} == {("dense", 0), ("nf4", 0)}
+
+
+@pytest.mark.parametrize(("whole_job", "confirmed"), [(40, [40]), (11, [40, 20, 10, 15, 12, 11])])
+def test_a_commands_batch_is_confirmed_on_the_whole_job_or_bisected(whole_job, confirmed):
+    search, tried = WholeJobSearch(1), []
+    while wanted := search.wanted():
+        batch, is_whole = wanted[0], search.wants_whole_jobs
+        tried += [batch] * is_whole
+        fits = batch <= (whole_job if is_whole else 40)
+        search.note(batch, attributed(batch * GIB // 3) if fits else result(status="oom"))
+    assert (search.best, tried) == (whole_job, confirmed)

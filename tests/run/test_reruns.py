@@ -1,5 +1,6 @@
 """Which further runs follow from a result. No process is started."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -7,8 +8,12 @@ import pytest
 from memkit.backends.selection import select_backend
 from memkit.catalog.gpus import LARGEST_MEMORY
 from memkit.records.command import Command
+from memkit.records.measurement import Coverage, Ending
+from memkit.report.measurement import render_measurement
+from memkit.report.verdicts import verdict_line
 from memkit.run.reruns import with_reruns
-from memkit.worker.protocol import Job, Loop, RerunReason, Result, Script
+from memkit.run.results import to_measurement
+from memkit.worker.protocol import Job, Loop, RerunReason, Result, Script, Suspect
 from tests.samples import GIB, ran
 
 OOM = Result("oom", "out of memory", finished_steps=2)
@@ -32,9 +37,9 @@ def test_a_loop_is_run_again_once_for_each_reason(can_play):
     assert [job.skip_unused_work for job in jobs] == [True, False]
 
 
-def test_a_command_is_repeated_for_a_cold_compile_only_if_nobody_would_notice(command):
+def test_a_command_is_repeated_for_a_cold_compile_unless_it_is_the_real_job(command):
     assert follow(command, COLD, ran(7))[0].memory.peak_allocated == 7
-    assert follow(replace(command, has_terminal=True), COLD) == (COLD, [])
+    assert follow(replace(command, has_terminal=True), COLD, ran(7))[0].memory.peak_allocated == 7
     assert follow(replace(command, backend=select_backend("cpu")), COLD) == (COLD, [])
 
 
@@ -44,7 +49,7 @@ def test_after_an_oom_the_need_is_found_and_then_the_smallest_card_that_it_fits(
     roomy, *cards = jobs
     assert (roomy.backend.gpu_memory, roomy.script.steps, roomy.attribute) == (
         LARGEST_MEMORY,
-        5,
+        None,
         True,
     )
     sizes = [job.backend.gpu_memory for job in cards]
@@ -66,3 +71,43 @@ def test_if_only_the_allocators_cache_is_in_the_way_the_allowances_are_set_aside
     assert again.backend.gpu_memory == job.backend.gpu_memory - 2 * GIB
     assert [caveat.kind for caveat in reported.caveats] == ["workspace", "set-aside"]
     assert follow(job, cached, OOM)[0] == cached
+
+
+def test_calls_that_may_hide_a_peak_are_made_to_run_and_at_last_all_are(command):
+    hiding = ran(suspects=(Suspect(2 * GIB, 40, 41),))
+    _, jobs = follow(command, hiding, hiding, hiding, ran())
+    forced = [job.script.forced_calls[-1] for job in jobs]
+    assert forced == [(40, 41), (40, 41), (0, sys.maxsize)]
+    reported, _ = follow(command, hiding, Result("error", "EOFError"))
+    assert to_measurement(command, reported).verdict == "uncertain"
+    assert "may take up to 2.00 GiB" in reported.caveats[0].message
+
+
+def test_a_job_that_fails_after_skipping_runs_again_without(command):
+    failed = Result("error", "stale", rerun_reasons=(RerunReason.SKIPPING_MAY_HAVE_FAILED,))
+    reported, (again,) = follow(command, failed, ran(7))
+    assert (again.script.is_plain, reported.memory.peak_allocated) == (True, 7)
+
+
+def test_a_search_for_a_card_that_is_cut_short_does_not_say_that_none_fits(command):
+    late = ran(20 * GIB, coverage=Coverage(steps=9, ended_by=Ending.TIMEOUT))
+    for later in ([ran(20 * GIB), late], [late]):
+        report = render_measurement(to_measurement(command, follow(command, OOM, *later)[0]))
+        assert "is not known" in report and "ran on none" not in report
+
+
+@pytest.mark.filterwarnings("ignore:taking 'A100'")
+@pytest.mark.parametrize(
+    ("result", "later", "verdict", "words"),
+    [
+        (ran(10 * GIB), [], "fits", "the same holds on a100-40gb"),
+        (ran(50 * GIB), [], "uncertain", "but it does not fit on a100-40gb"),
+        (ran(38 * GIB, reserved=45 * GIB), [OOM], "uncertain", "but it does not fit on a100-40gb"),
+    ],
+)
+def test_a_name_of_two_sizes_gets_a_verdict_for_each(command, result, later, verdict, words):
+    job = replace(command, backend=select_backend(gpu="A100"))
+    measurement = to_measurement(job, follow(job, result, *later)[0])
+    assert measurement.verdict == verdict
+    assert verdict_line(measurement).startswith("it fits on a100-80gb")
+    assert words in verdict_line(measurement)

@@ -102,6 +102,8 @@ def test_it_makes_its_steps_with_its_own_settings_and_leaves_no_weights(
     shutil.copytree(project, tmp_path, dirs_exist_ok=True)
     done, result = run("", "--gpu=a100-80gb", target=job.words.split(), USE_HUB_KERNELS="0")
     assert (done.returncode, result["status"]) == (0, "ok"), done.stderr
+    assert result["verdict"] == "fits", done.stderr
+    assert "leak" not in [finding["kind"] for finding in result["findings"]], done.stderr
     environment, observed = result["environment"], result["observed"]
     assert (environment["warmup"] + environment["steps"], environment["world_size"]) == (
         3,
