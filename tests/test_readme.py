@@ -80,7 +80,7 @@ def test_run_takes_a_launcher(typed):
 
 def test_advice_on_a_command_finds_the_edit_with_which_it_fits(typed):
     report = typed(ADVISE, status=1)
-    assert "out of memory on l4 (21.96 GiB): it needs 22.52 GiB" in report
+    assert re.search(r"out of memory on l4 \(21.96 GiB\) at step 1 .*: it needs 22.52 GiB", report)
     assert "with a peak of 18.27 GiB, with fused optimizer" in report
     assert "Adam(..., fused=True)" in report and "not applied: gradient checkpointing" in report
 

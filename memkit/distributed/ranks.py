@@ -6,6 +6,7 @@ Any Python under a command runs this before its first line, so it imports next t
 from __future__ import annotations
 
 import os
+import sys
 
 # FIRST, ALL, or ranks as in "0,7". Where kernels run, it is not set, and every rank runs.
 RANKS_VARIABLE = "MEMKIT_RANKS"
@@ -56,6 +57,11 @@ def is_this_one_chosen() -> bool:
 
 def runs_beside_this_one(rank: int) -> bool:
     return os.environ.get(RANKS_VARIABLE, FIRST) != FIRST and is_chosen(rank, rank)
+
+
+def wants_seeds() -> bool:
+    """On the null device, so that reruns and ranks see the same batches. Not a pool's worker."""
+    return RANKS_VARIABLE in os.environ and "--multiprocessing-fork" not in sys.orig_argv
 
 
 def split_into_nodes(world_size: int) -> tuple[int, int]:

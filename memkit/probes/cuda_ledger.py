@@ -35,6 +35,7 @@ class CudaLedger(Ledger):
         torch.cuda.init()
         self._index = index
         self._erased: dict[tuple[str, str], int] = {}  # the peaks that our resets took away
+        self._resets = 0
         patches.READ_STATISTICS.apply(self._read_for_others)
         patches.RESET_PEAKS.apply(self._reset_for_others)
 
@@ -58,6 +59,7 @@ class CudaLedger(Ledger):
             peak_requested=stats["requested_bytes"]["all"]["peak"],
             blocks=stats["allocation"]["all"]["current"],
             retries=stats["num_alloc_retries"],
+            resets=self._resets,
         )
 
     def _read_for_others(self, read: Callable[[int], Any], index: int) -> Any:
@@ -71,6 +73,7 @@ class CudaLedger(Ledger):
         if index == self._index:
             self.update()
             self._erased.clear()
+            self._resets += 1
         reset(index)
 
 

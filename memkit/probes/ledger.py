@@ -24,6 +24,7 @@ class Reading:
     peak_requested: int = 0
     blocks: int = 0
     retries: int = 0  # for each, it has emptied its cache
+    resets: int = 0  # of the peaks, by the workload
 
 
 @dataclass(eq=False)

@@ -34,19 +34,16 @@ def join_job() -> None:
     if rank is not None:
         folder.note_rank(rank)
         folder.note_world_size(ranks.announced_world_size())
-    if ranks.RANKS_VARIABLE in os.environ:  # on the null device
+    if ranks.wants_seeds():
         _seed()
     atexit.register(_report_an_early_error, folder)
     after_import("torch", lambda: _open_session(folder))
 
 
 def _seed() -> None:
-    """So that a script without seeds of its own gives one answer, and a rerun the same batches."""
-    if "--multiprocessing-fork" in sys.orig_argv:
-        return  # a pool's workers must not all draw alike
+    """So that a script without seeds of its own gives one answer. WholeJob seeds torch."""
     after_import("random", lambda: sys.modules["random"].seed(0))
     after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
-    after_import("torch", lambda: sys.modules["torch"].default_generator.manual_seed(0))
 
 
 def _restart_if_the_preload_was_lost() -> None:

@@ -64,6 +64,8 @@ class WholeJob:
 
     def open(self) -> None:
         """After the Session."""
+        if ranks.wants_seeds():
+            torch.default_generator.manual_seed(0)
         if self._session.null:
             self._choices = ChoiceWatch(self._session.null.log, not self._script.is_plain)
             if self._script.command.ranks is None or self._script.stands_for_all_ranks:

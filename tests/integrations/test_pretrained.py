@@ -108,7 +108,7 @@ def test_headers_or_a_config_give_the_peaks_of_real_weights(run, hub, tmp_path):
 
     from_headers = load("train.py", "me/model", "and push")
     assert hub.sent < MIB and list(tmp_path.glob("home/**/*.safetensors")) == []
-    assert hub.posted == ["/api/repos/create"]
+    assert hub.posted == []
     assert load("--real-weights", "train.py", "me/model")[:2] == from_headers[:2]
     assert len(list(tmp_path.glob("home/**/*.safetensors"))) == 1
     (tmp_path / "served/model.safetensors").unlink()

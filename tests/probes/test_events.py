@@ -41,7 +41,8 @@ def test_a_step_becomes_its_events_and_no_hook_stays():
         optimizer.zero_grad()
     model(torch.ones(1)).backward()
     assert heard == [
-        *("OptimizerMade", "ModuleEntered", "ModuleEntered*", "ModuleLeft*", "ModuleLeft"),
+        *("OptimizerMade", "ModelCalled"),
+        *("ModuleEntered", "ModuleEntered*", "ModuleLeft*", "ModuleLeft"),
         *("BackwardStarted", "ModuleEntered*", "ModuleEntered*", "ModuleLeft*", "ModuleLeft*"),
         *("BackwardEnded", "UpdateStarted", "UpdateEnded", "GradientsCleared"),
     ]

@@ -24,9 +24,9 @@ def train(rank=None):
     dist.broadcast_object_list(rows)
     print(dist.get_rank(), dist.get_world_size(), torch.cuda.device_count(), *rows, flush=True)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512).cuda())
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer, node = torch.optim.AdamW(model.parameters()), int(os.environ.get("GROUP_RANK", 0))
     for _ in range(3):
-        model(torch.randn(rows[0] << 2 * dist.get_rank(), 512, device="cuda")).sum().backward()
+        model(torch.randn(rows[0] << 2 * node, 512, device="cuda")).sum().backward()
         optimizer.step()
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def test_if_only_the_allocators_cache_is_in_the_way_the_allowances_are_set_aside
 
 def test_calls_that_may_hide_a_peak_are_made_to_run_and_at_last_all_are(command):
     hiding = ran(suspects=(Suspect(2 * GIB, 40, 41),))
-    _, jobs = follow(command, hiding, hiding, hiding, ran())
+    _, jobs = follow(command, hiding, replace(hiding), replace(hiding), ran())
     forced = [job.script.forced_calls[-1] for job in jobs]
     assert forced == [(40, 41), (40, 41), (0, sys.maxsize)]
     reported, _ = follow(command, hiding, Result("error", "EOFError"))

@@ -76,10 +76,10 @@ sys.exit(2 + subprocess.call([sys.executable, "-c", child]))
 
 
 @pytest.mark.slow
-def test_the_exit_status_passes_through_and_a_process_without_torch_gets_no_gpu(null, run):
+def test_a_process_without_torch_that_uses_the_gpu_leaves_no_figure(null, run):
     done, result = run(FORKING, "--gpu=t4")
-    assert (done.returncode, result["status"], result["peak_allocated"]) == (3, "error", None)
-    assert "used the GPU without torch" in done.stderr
+    assert (done.returncode, result["status"], result["peak_allocated"]) == (1, "error", None)
+    assert "used the GPU, but memkit could not join it" in done.stderr
 
 
 def test_a_script_that_never_uses_the_gpu_has_no_peak_of_zero(null, run):

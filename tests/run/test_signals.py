@@ -18,7 +18,7 @@ print(child.pid, flush=True)
 while not heard:
     time.sleep(0.01)
 time.sleep(0.6)
-open("handled.txt", "w").write(str(len(heard)))
+print(len(heard))
 sys.exit(9)
 """
 
@@ -40,7 +40,6 @@ def test_a_signal_reaches_the_handler_once_and_nothing_is_left(null, tmp_path, n
         child = int(running.stdout.readline())
         running.stderr.close()  # the reader of the report has gone
         send(running.pid, number)
-        assert running.wait(60) == 9
-    assert (tmp_path / "handled.txt").read_text() == "1"
+        assert (running.wait(60), running.stdout.read()) == (9, b"1\n")
     assert json.loads((tmp_path / "r.json").read_text())["status"] == "error"
     assert not psutil.pid_exists(child) and os.listdir(temporary) == []

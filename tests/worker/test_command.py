@@ -45,10 +45,9 @@ def test_a_step_is_the_frameworks_and_the_report_says_what_it_saw(run):
         "generation": False,
     }
     assert kinds(result) == {"varied-shapes", "no-evaluation"}
-    assert (result["verdict"], result["coverage"]) == (
-        "fits-so-far",
-        {"steps": 3, "ended_by": "steps"},
-    )
+    calls = {"run_calls": 6, "skipped_calls": 0}
+    assert result["coverage"] == {"steps": 3, "total_steps": None, "ended_by": "steps", **calls}
+    assert result["verdict"] == "fits-so-far"
 
 
 BY_HAND = """

@@ -13,7 +13,7 @@ _HARMLESS_CALL = re.compile(
     r"|save|dump|set_(postfix|description)|zero_grad|clip|clamp|exit|quit|barrier|close|finish)\w*"
     r"|append|format|item|int|float|str|len|round|abs|min|max|join|state_dict|(named_)?parameters"
 )
-_HARMLESS_NAME = re.compile(r"(?i)(.*_)?(lr|learning_rate|grad|data)")
+_HARMLESS_NAME = re.compile(r"(?i)(?!requires_)(.*_)?(lr|learning_rate|grad|data)")
 _TESTS_FOR_NAN = re.compile(r"is_?(nan|inf|finite)|(\b[\w.]+) != \2\b")
 _TAKES_A_SIZE = re.compile(
     r"(new_)?(empty|zeros|ones|full)|a?range|rand(n|int|perm)?|repeat|expand|narrow|topk|pad"

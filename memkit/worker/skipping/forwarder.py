@@ -42,7 +42,7 @@ _WARM_CALLS = 3
 _WARM_CALLS_OF_A_SHORT_RUN = 16  # so that a gate's few steps all run
 _MOST_SITUATIONS = 64  # of one model
 _MOST_MISSES = 16  # calls in a row that showed nothing; then only each such many is looked at
-_MOST_RETRIES = 64  # of the allocator, after which the records are forgotten
+_MOST_RESTARTS = 64  # of each cause. More of them are a routine, such as logging
 _LONGEST_ROUND = 64  # calls that wait for one backward
 
 
@@ -115,7 +115,8 @@ class Forwarder:
         self._real_round: int | None = None  # the last call that has made this round a real one
         self._step_has_run = self._step_must_run = self._step_has_skipped = False
         self._rounds = self._rounds_of_last_step = 0
-        self._level_at_backward = self._retries = 0
+        self._level_at_backward = 0
+        self._restarts = 0, 0
         self._autocast_debts: list[object] = []
         self._step_debts: list[object] = []
         events.subscribe({BackwardStarted: self._before_backward})
@@ -296,9 +297,12 @@ class Forwarder:
         for running in self._running:
             if running.has_graph:
                 running.record.rise = max(running.record.rise, peak - running.record.level)
-        # The allocator has emptied its cache. What fills it next decides how it fragments.
-        if self._retries < self.shadow.reading.retries <= _MOST_RETRIES:
-            self._retries = self.shadow.reading.retries
+        # What fills an emptied cache decides how it fragments. And a script that resets torch's
+        # peak is about to measure a call, which it may choose its batch by.
+        now = self.shadow.reading
+        restarts = min(now.retries, _MOST_RESTARTS), min(now.resets, _MOST_RESTARTS)
+        if restarts != self._restarts:
+            self._restarts = restarts
             for model in list(self._models.values()):
                 for situation in model.situations.values():
                     situation.history.forget_records()

@@ -13,7 +13,7 @@ from memkit.worker.skipping.dimensions import Sizes
 
 _MOST_RECORDS = 64
 _MOST_CATEGORIES = 8  # a trait with more values than this is data, and no switch
-_TOLERANCE = 0.0015  # of the peak
+_TOLERANCE = 0.001  # of the peak
 _NEAR_THE_LIMIT = 0.9  # of the card
 _WARM_CALLS_WITH_CHANCE = 32
 _FIRST_AUDIT, _LONGEST_UNAUDITED = 8, 1000
@@ -81,7 +81,7 @@ class History:
             self._records.remove(min(self._records, key=lambda each: each.rise))
 
     def forget_records(self) -> None:
-        self._records = []
+        self._records, self._highest = [], 0
 
     def reason_to_skip(self, inputs: Inputs, level: int) -> Record | None:
         """A call that had inputs at least as large, if that shows this one to set no new peak."""

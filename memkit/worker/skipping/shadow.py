@@ -7,7 +7,7 @@ from memkit.probes.ledger import Ledger, Reading
 from memkit.worker.protocol import Suspect
 
 _MOST_SUSPECTS = 256
-_TOLERANCE = 0.004  # of the peak; more than that with which calls are skipped
+_TOLERANCE = 0.002  # of the peak; more than that with which calls are skipped
 
 
 class Debt(NamedTuple):

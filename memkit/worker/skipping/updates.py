@@ -10,7 +10,7 @@ from memkit.probes.ledger import Ledger
 
 _WARM_STEPS = 2
 _MOST_KINDS = 256
-_TOLERANCE = 0.0015  # of the level
+_TOLERANCE = 0.001  # of the level
 _STEADY = tuple(module for library in libraries() for module in library.steady_optimizers)
 
 

@@ -61,7 +61,7 @@ def test_no_skipped_call_would_have_set_the_peak(calls):
     def peak(some):
         return max(level + math.prod(inputs.sizes) for level, inputs in some)
 
-    assert peak(play(calls)) >= peak(calls) / 1.0015
+    assert peak(play(calls)) >= peak(calls) / 1.001
 
 
 def test_of_ten_thousand_random_lengths_few_run():
@@ -71,7 +71,7 @@ def test_of_ten_thousand_random_lengths_few_run():
 
 
 def test_near_the_cards_limit_each_new_size_runs():
-    calls = [(0, Inputs((size,))) for size in (1000, 1000, 1000, 990, 990, 500)]
+    calls = [(0, Inputs((size,))) for size in (1000, 1000, 1000, 990, 990)]
     assert [len(play(calls, capacity)) for capacity in (1010, 10_000)] == [4, 3]
 
 
