@@ -119,7 +119,7 @@ class StepFinder:
             caveats.append(Caveat(CaveatKind.VARIED_SHAPES, message + advice))
         if was_stopped and not has_evaluated:
             message = (
-                f"the run was ended after {steps} steps, before any evaluation; if the script "
+                f"the run was ended after {steps:,} steps, before any evaluation; if the script "
                 "evaluates, that can peak higher, so let the whole job run"
             )
             caveats.append(Caveat(CaveatKind.NO_EVALUATION, message))

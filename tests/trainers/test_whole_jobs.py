@@ -34,7 +34,7 @@ JOBS = {
 
 
 def both_ways(words, memory, **settings):
-    schedule = Schedule(steps=None, attribute=False, explain_oom=False, **settings)
+    schedule = Schedule(steps=None, explain_oom=False, **settings)
     card = select_backend("null", f"a100-80gb:{int(memory)}")
     runs = [Run(Command(words.split(), every_step=every), schedule) for every in (False, True)]
     return [run.result(quiet=True) for run in [run.start(card) for run in runs]]
@@ -61,7 +61,10 @@ def test_it_has_the_peak_the_time_and_the_verdicts_of_every_step(
         fast_verdict, slow_verdict = (
             result.verdict
             for result in both_ways(
-                words, beside + share * slow.peak_allocated, checks_other_ranks=False
+                words,
+                beside + share * slow.peak_allocated,
+                checks_other_ranks=False,
+                attribute=False,
             )
         )
         print(share, fast_verdict, slow_verdict)

@@ -82,6 +82,7 @@ def _loops(seen: Evidence, blocks: list[Block]) -> Iterator[tuple[list[int], lis
         for block in blocks:
             if (
                 block.record["frames"]
+                and not _is_part_of_a_copy(block)
                 and not block.is_from_a_forward
                 and block.phase != "optimizer"
             ):
@@ -90,6 +91,11 @@ def _loops(seen: Evidence, blocks: list[Block]) -> Iterator[tuple[list[int], lis
             # With nothing freed between them, they are one call's, or a list that is being loaded.
             firsts = {frees[block.born - seen.history.start]: block for block in reversed(own)}
             yield sorted(block.born for block in firsts.values()), own
+
+
+def _is_part_of_a_copy(block: Block) -> bool:
+    """Of a model, as to keep the best one. That is one call, although it loops."""
+    return any(frame["name"] == "deepcopy" for frame in block.record["frames"])
 
 
 def _grown(rounds: list[int], blocks: list[Block], seen: Evidence) -> tuple[int, int, list[Block]]:
