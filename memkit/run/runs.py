@@ -239,7 +239,7 @@ class Run:
             if self._is_interrupted:
                 return INTERRUPTED
             if self._say:
-                self._say(_announcement(job))
+                self._say(_announcement(job, self.job))
             self.jobs_run += 1
             result = self._pool.submit(Submission(job, self._launcher), urgent=True)
         return result.result()
@@ -260,7 +260,7 @@ def launcher_for(job: Job) -> Launcher:
     return CommandLauncher(job) if job.command else ForkLauncher(job)
 
 
-def _announcement(job: Job) -> str:
+def _announcement(job: Job, first: Job) -> str:
     if job.changes:
         return f"trying {' and '.join(change.title for change in job.changes)}"
     if job.backend.gpu_memory == LARGEST_MEMORY:
@@ -269,7 +269,7 @@ def _announcement(job: Job) -> str:
         return "skipping may have made it fail; running it again with every step"
     if job.command and job.script.forced_calls:
         return f"running it again on a null {job.backend.gpu_name}, with calls that may peak higher"
-    if job.command and isinstance(ranks := job.command.ranks, tuple):
+    if job.command and job.command != first.command and (ranks := job.command.ranks):
         return f"running it on a null {job.backend.gpu_name}, as ranks {', '.join(map(str, ranks))}"
     return f"running it again on a null {job.backend.gpu_name}"
 

@@ -67,7 +67,8 @@ class WholeJob:
         if ranks.wants_seeds():
             torch.default_generator.manual_seed(0)
         if self._session.null:
-            self._choices = ChoiceWatch(self._session.null.log, not self._script.is_plain)
+            log, events = self._session.null.log, self._session.events
+            self._choices = ChoiceWatch(log, not self._script.is_plain, lambda: events.is_in_a_call)
             if self._script.command.ranks is None or self._script.stands_for_all_ranks:
                 self._batches = LargestBatches()
 
@@ -176,9 +177,12 @@ class WholeJob:
         if result.memory is None or (watch := session.peak_watch) is None:
             return result
         rank = result.rank if self._rank_at_peak is None else self._rank_at_peak
+        peak_step = replace(watch.peak_step, rank=rank or 0)
+        if any(caveat.kind is CaveatKind.CUDA_GRAPH for caveat in result.caveats):
+            peak_step = replace(peak_step, typical_peak=None)  # a replay allocates nothing
         result = replace(
             result,
-            peak_step=replace(watch.peak_step, rank=rank or 0),
+            peak_step=peak_step,
             opening=tuple(watch.opening),
             cards=cards_used(session.device, result) if session.job.backend.card else (),
             suspects=self._forwarder.suspects if self._forwarder else (),

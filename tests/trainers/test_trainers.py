@@ -75,7 +75,7 @@ JOBS = {
     ),
     "diffusers": Job("diffusers", "with_diffusers.py", 358.8, 55),
     "timm": Job("timm", "with_timm.py", 682.8, 168),
-    "torchtitan": Job("torchtitan", TITAN, 135.3, 5, 4, "FSDP2"),
+    "torchtitan": Job("torchtitan", TITAN, 123.4, 5, 4, "FSDP2"),
     "sentence-transformers": Job(
         "sentence_transformers", "with_sentence_transformers.py", 76.3, 14, evaluates=True
     ),

@@ -46,7 +46,7 @@ def doubts(tmp_path, monkeypatch):
     monkeypatch.setattr(MadeUp, "on_comparison", MadeUp.on_comparison)
     monkeypatch.setattr("memkit.compat.patching.Patch.apply", lambda *_, **__: None)
     log = SimpleNamespace()
-    watch = ChoiceWatch(log, follows_numbers=True)
+    watch = ChoiceWatch(log, follows_numbers=True, is_in_a_model=bool)
 
     def read():
         log.on_made_up_read()

@@ -26,7 +26,10 @@ class ChoiceWatch:
     """A test that keeps the best value so far always finds an improvement. That is the costly way,
     since it saves or copies the model, and no patience runs out."""
 
-    def __init__(self, log: CaveatLog, follows_numbers: bool) -> None:
+    def __init__(
+        self, log: CaveatLog, follows_numbers: bool, is_in_a_model: Callable[[], bool]
+    ) -> None:
+        self._is_in_a_model = is_in_a_model
         self._log = log
         self._outcomes: dict[tuple[str, Fork], set[bool]] = defaultdict(set)
         self._reads: dict[str, set[int]] = defaultdict(set)  # lines, by file
@@ -54,6 +57,9 @@ class ChoiceWatch:
             self._reads[frame.f_code.co_filename].add(frame.f_lineno)
 
     def _note_size(self) -> None:
+        """Outside a model, what a library picks is for its books, as where a text has ended."""
+        if not (self._is_in_a_model() or _users_frame()):
+            return
         site, through = running_sites()
         inner = str(through) if through not in (None, site) else None
         self._sizes[Caveat(CaveatKind.MADE_UP_CHOICE, _SIZE, site and str(site), through=inner)] = (
