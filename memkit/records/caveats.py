@@ -39,6 +39,8 @@ class CaveatKind(StrEnum):
     """Processes that run at once need more than their card has. Run them in turn, or apart."""
     TIGHT_CARD = "tight-card", Effect.UNCERTAIN
     """Processes on one card fit only if their caches or peaks do not meet. Run them in turn."""
+    TIGHT_FIT = "tight-fit", Effect.UNCERTAIN
+    """A fast-forwarded job only just fits. Set `expandable_segments`, or pass `--every-step`."""
     MADE_UP_CHOICE = "guessed-choice", Effect.UNCERTAIN_ELSEWHERE
     """A made-up value chose a branch or a size. Force the costlier choice, and measure that."""
     ENDED_EARLY = "ended-early", Effect.UNCERTAIN_ELSEWHERE
@@ -61,6 +63,8 @@ class CaveatKind(StrEnum):
     """The script ended before it had made the steps that were asked for. Give it more data."""
     PARTIAL = "partial"
     """The script failed, and this is its peak until then. Mend the error, and measure again."""
+    FRAGMENTS = "fragments"
+    """A fast-forwarded job failed for fragments. Set `expandable_segments`, and run it again."""
     NO_NEED = "no-need"
     """After an OOM, the run without a limit failed or was cut short. See the message for why."""
     NO_SMALLEST_CARD = "no-smallest-card"

@@ -80,4 +80,4 @@ def _may_need_more(one: Result, other: Result) -> bool:
 
 def _in_doubt(result: Result, reason: str) -> Result:
     caveat = Caveat(CaveatKind.UNLIKE_RANKS, f"{reason}; --ranks all runs every rank")
-    return replace(result, caveats=(caveat, *result.caveats))
+    return result.with_caveat(caveat)

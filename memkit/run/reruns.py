@@ -1,8 +1,5 @@
-"""The one place that decides whether a job is run again, and how."""
+"""Decides whether a job is run again, and how. skipping.py has the reasons of fast-forwarding."""
 
-import math
-import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,12 +9,10 @@ from memkit.common.errors import BackendUnavailableError
 from memkit.common.sizes import format_bytes
 from memkit.records.caveats import Caveat, CaveatKind, Effect
 from memkit.records.measurement import Verdict, short_message
-from memkit.run.pool import INTERRUPTED
 from memkit.run.results import to_measurement
+from memkit.run.skipping import Execute, unless_it_fails, without_doubt_of_skipping
 from memkit.worker.protocol import Job, RerunReason, Result
 
-Execute = Callable[[Job], Result]
-_SUSPECTS_TRIED = 64, 256  # in each rerun; then every step runs
 _LEAST_PATIENCE = 120.0  # seconds, with the need of a job that may never end
 
 
@@ -34,51 +29,14 @@ def with_reruns(job: Job, result: Result, execute: Execute) -> Result:
 
 
 def _repeated(job: Job, result: Result, execute: Execute) -> tuple[Job, Result]:
-    if RerunReason.COLD_COMPILE in result.rerun_reasons and not _was_cut_short(result):
+    if RerunReason.COLD_COMPILE in result.rerun_reasons and not result.was_cut_short:
         if result.status == "oom" and job.backend.capabilities.plays_cards:
             execute(as_a_trial(job, result, LARGEST_MEMORY))  # it may have died while compiling
         # The cache is filled now, so this gives what later runs give.
-        result = _unless_it_fails(execute(job), result)
+        result = unless_it_fails(execute(job), result)
     if RerunReason.SKIPPED_WORK_WAS_NEEDED in result.rerun_reasons and job.skip_unused_work:
         result = execute(job := replace(job, skip_unused_work=False))
-    if job.command is None:
-        return job, result
-    has_failed = result.status in ("error", "crashed")
-    if has_failed and RerunReason.SKIPPING_MAY_HAVE_FAILED in result.rerun_reasons:
-        plain = replace(job, workload=replace(job.script, is_plain=True))
-        again = execute(plain)
-        return (job, result) if again is INTERRUPTED else (plain, again)
-    for count in (*_SUSPECTS_TRIED, None):
-        if result.status != "ok" or not result.suspects:
-            break
-        calls = tuple((each.first, each.last) for each in result.suspects[:count])
-        forced = (*job.script.forced_calls, *calls) if count else ((0, sys.maxsize),)
-        job = replace(job, workload=replace(job.script, forced_calls=forced))
-        again = result if _was_cut_short(result) else _unless_it_fails(execute(job), result)
-        if again is result:
-            return job, _with_caveat(result, _skipped_peak(result))
-        result = again
-    return job, result
-
-
-def _unless_it_fails(again: Result, first: Result) -> Result:
-    """As a command does that has read the terminal's input."""
-    return again if again.status in ("ok", "oom") and not _was_cut_short(again) else first
-
-
-def _was_cut_short(result: Result) -> bool:
-    return result.coverage is not None and result.coverage.was_cut_short
-
-
-def _skipped_peak(result: Result) -> Caveat:
-    reach = result.suspects[0].reach
-    bound = f"up to {format_bytes(int(reach))}" if math.isfinite(reach) else "more"
-    message = f"calls that were skipped may take {bound}; --every-step runs them"
-    return Caveat(CaveatKind.SKIPPED_PEAK, message)
-
-
-def _with_caveat(result: Result, caveat: Caveat) -> Result:
-    return replace(result, caveats=(*result.caveats, caveat))
+    return without_doubt_of_skipping(job, result, execute) if job.command else (job, result)
 
 
 def as_a_trial(job: Job, result: Result, memory: int | None = None) -> Job:
@@ -118,14 +76,14 @@ def _with_its_need(job: Job, result: Result, execute: Execute) -> Result:
         need=whole.memory,
         peak_step=whole.peak_step,
         observed=whole.observed,
-        caveats=whole.caveats,
+        caveats=(*whole.caveats, *(c for c in result.caveats if c.kind is CaveatKind.FRAGMENTS)),
     )
-    if _was_cut_short(whole):
+    if whole.was_cut_short:
         message = (
             f"it needs at least that much: the run without a limit was cut short after "
             f"{whole.finished_steps:,} steps"
         )
-        result = _with_caveat(result, Caveat(CaveatKind.NO_NEED, message))
+        result = result.with_caveat(Caveat(CaveatKind.NO_NEED, message))
         return _with_unknown_card(result, "its need is not")
     return _with_smallest_card(trial, result, need, job.backend.gpu_memory or 0, execute)
 
@@ -152,7 +110,7 @@ def _with_smallest_card(
 
 def _with_unknown_card(result: Result, reason: str) -> Result:
     message = f"the smallest card that it fits is not known: {reason}"
-    return _with_caveat(result, Caveat(CaveatKind.NO_SMALLEST_CARD, message))
+    return result.with_caveat(Caveat(CaveatKind.NO_SMALLEST_CARD, message))
 
 
 def _with_smaller_sizes(job: Job, result: Result, execute: Execute) -> Result:
@@ -172,13 +130,13 @@ def _with_smaller_sizes(job: Job, result: Result, execute: Execute) -> Result:
             caveat = Caveat(CaveatKind.OTHER_SIZE, f"the same holds on {name}")
         else:
             caveat = Caveat(CaveatKind.SMALLER_CARD, f"it may not fit on {name}")
-        result = _with_caveat(result, caveat)
+        result = result.with_caveat(caveat)
     return result
 
 
 def _with_unknown_need(result: Result, reason: str) -> Result:
     note = Caveat(CaveatKind.NO_NEED, f"how much it needs is not known: {reason}")
-    return _with_caveat(result, note)
+    return result.with_caveat(note)
 
 
 def _with_allowances_set_aside(job: Job, result: Result, execute: Execute) -> Result:
@@ -191,7 +149,7 @@ def _with_allowances_set_aside(job: Job, result: Result, execute: Execute) -> Re
     is_doubted = first.objection and first.objection.kind.effect <= Effect.UNCERTAIN
     if card is None or first.has_fitted or first.verdict is not Verdict.UNCERTAIN or is_doubted:
         return result
-    if _was_cut_short(result) or (not job.backend.capabilities.plays_cards and job.command):
+    if result.was_cut_short or (not job.backend.capabilities.plays_cards and job.command):
         return result
     memory = card.memory - first.allowances
     least = max((first.peak_allocated or 0) - (first.largest_workspace or 0), 1)

@@ -216,7 +216,7 @@ class Run:
                 self._probe = self._pool.submit(probe, urgent=True)
 
     def _with_other_ranks(self, first: Result) -> tuple[Job, Result]:
-        is_whole = first.status == "ok" and not (first.coverage and first.coverage.was_cut_short)
+        is_whole = first.status == "ok" and not first.was_cut_short
         if self.job.command and is_whole and (first.world_size or 1) > 1:
             self._start_probe(first.world_size or 1)
         probe = self._probe.result() if self._probe else None
@@ -268,7 +268,7 @@ def _announcement(job: Job, first: Job) -> str:
     if job.command and job.script.is_plain:
         return "skipping may have made it fail; running it again with every step"
     if job.command and job.script.forced_calls:
-        return f"running it again on a null {job.backend.gpu_name}, with calls that may peak higher"
+        return f"running it again on a null {job.backend.gpu_name}, with calls that were skipped"
     if job.command and job.command != first.command and (ranks := job.command.ranks):
         return f"running it on a null {job.backend.gpu_name}, as ranks {', '.join(map(str, ranks))}"
     return f"running it again on a null {job.backend.gpu_name}"

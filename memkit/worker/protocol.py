@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple, cast
 
@@ -181,6 +181,7 @@ class Result:
     job_seconds: float | None = None  # of the steps that it has made
     step_seconds_by_parts: float | None = None  # for want of a trace
     suspects: tuple[Suspect, ...] = ()
+    allocations_skipped: int = 0  # about so many, and frees
     opening: tuple[tuple[int, str | None], ...] = ()  # the peaks and inputs of its first steps
     cards: tuple[CardUse, ...] = ()
     lifetime: tuple[float, float] = (0, 0)  # of its use of the device
@@ -195,6 +196,13 @@ class Result:
     seconds: float = 0.0
     start_method: str | None = None
     output: str = ""
+
+    @property
+    def was_cut_short(self) -> bool:
+        return self.coverage is not None and self.coverage.was_cut_short
+
+    def with_caveat(self, caveat: Caveat) -> Result:
+        return replace(self, caveats=(*self.caveats, caveat))
 
 
 # Both sides word these, since either may be the one that sees a run end.

@@ -47,6 +47,7 @@ class WholeJob:
         )
         self.ending = Ending.ITSELF
         self._calls = self._skipped_calls = self._calls_before_step = 0
+        self._allocations = self._allocations_of_calls = 0  # the latter of those that ran
         self._total_steps: int | None = None
         self._has_stopped_early = self.has_skipped_last_call = False
         self._forwarder: Forwarder | None = None
@@ -169,6 +170,9 @@ class WholeJob:
             ),
             lifetime=(self._started, time.time()),
         )
+        if self._skipped_calls:
+            each = self._allocations_of_calls // (self._calls - self._skipped_calls)
+            result = replace(result, allocations_skipped=each * self._skipped_calls)
         if self._skipped_calls or (
             result.status == "error" and MadeUp.__name__ in str(result.message)
         ):
@@ -200,6 +204,10 @@ class WholeJob:
             self._stop(Ending.TIMEOUT)
         if self._calls:
             self._publish()
+        if self._forwarder:
+            before, self._allocations = self._allocations, self._forwarder.shadow.reading.events
+            if self._calls and not self.has_skipped_last_call:
+                self._allocations_of_calls += self._allocations - before
         self._calls, self.has_skipped_last_call = self._calls + 1, False
         if self._clock:
             self._clock.note_call(call)

@@ -7,8 +7,9 @@ import pytest
 
 from memkit.backends.selection import select_backend
 from memkit.catalog.gpus import LARGEST_MEMORY
+from memkit.records.attribution import AtOom
 from memkit.records.command import Command
-from memkit.records.measurement import Coverage, Ending
+from memkit.records.measurement import Coverage, Ending, Observed
 from memkit.report.measurement import render_measurement
 from memkit.report.verdicts import verdict_line
 from memkit.run.reruns import with_reruns
@@ -111,3 +112,21 @@ def test_a_name_of_two_sizes_gets_a_verdict_for_each(command, result, later, ver
     assert measurement.verdict == verdict
     assert verdict_line(measurement).startswith("it fits on a100-80gb")
     assert words in verdict_line(measurement)
+
+
+def test_near_the_cards_end_every_step_decides_or_else_a_smaller_card(command):
+    tight = ran(12 * GIB, reserved=14 * GIB, observed=Observed(shapes_varied=True))
+    job = replace(command, explain_oom=False)
+    assert follow(job, tight) == (tight, [])
+    reported, (again,) = follow(job, replace(tight, allocations_skipped=10**6), OOM)
+    assert (reported.status, again.script.forced_calls) == ("oom", ((0, sys.maxsize),))
+    for later, verdict in ((ran(), "fits"), (OOM, "uncertain")):
+        reported, (again,) = follow(job, replace(tight, allocations_skipped=10**8), later)
+        assert again.backend.gpu_memory == pytest.approx(0.95 * job.backend.gpu_memory)
+        assert to_measurement(job, reported).verdict == verdict
+
+
+@pytest.mark.parametrize(("gib", "status"), [(2, "ok"), (20, "oom")])
+def test_an_oom_for_fragments_alone_is_confirmed_by_every_step(command, gib, status):
+    failed = replace(OOM, at_oom=AtOom(requested=gib * GIB, allocated=GIB), allocations_skipped=9)
+    assert follow(replace(command, explain_oom=False), failed, ran())[0].status == status

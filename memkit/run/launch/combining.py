@@ -143,6 +143,7 @@ def _failed(result: Result, message: str) -> Result:
         result.caveats,
         finished_steps=result.finished_steps,
         coverage=result.coverage,
+        allocations_skipped=result.allocations_skipped,
         allocator_settings=result.allocator_settings,
         at_oom=result.at_oom,
         rank=result.rank,
