@@ -9,16 +9,23 @@ from memkit.worker.protocol import Job, Result
 
 _STEPS_OF_A_PROBE = 2
 _MOST_RANKS = 8  # that are run, beside the last
+_LEAST_PATIENCE = 30.0
 _ALIKE = 0.005  # of a peak
+
+
+def patience_for(first: Result) -> float:
+    """The seconds that a probe gets."""
+    return max(_LEAST_PATIENCE, 3 * first.seconds)
 
 
 def probe_of(job: Job, world_size: int, with_the_first: bool = False) -> Job:
     ranks = (0, world_size - 1) if with_the_first else (world_size - 1,)
     steps = min(job.script.steps or _STEPS_OF_A_PROBE, _STEPS_OF_A_PROBE)
     probe = _on_ranks(job, ranks, stands_for_all=True)
+    command = replace(probe.script.command, allow_writes=())
     return replace(
         probe,
-        workload=replace(probe.script, steps=steps, keeps_files=False),
+        workload=replace(probe.script, command=command, steps=steps, keeps_files=False),
         attribute=False,
         snapshot=False,
         count_work=False,
@@ -30,9 +37,13 @@ def with_other_ranks(
 ) -> tuple[Job, Result]:
     """`first` if it stands for all. Otherwise the job on more ranks, and its result."""
     size = first.world_size or 1
-    if probe.status not in ("ok", "oom"):  # it may wait for what the first one sends
-        probe = execute(probe_of(job, size, with_the_first=True))
+    if probe.status not in ("ok", "oom"):  # it may need what the first one sends
+        pair = probe_of(job, size, with_the_first=True)
+        probe = execute(replace(pair, timeout=2 * patience_for(first)))
     last = next((each for each in probe.ranks if each.rank == size - 1), probe)
+    fails_no_worse = last.status != "ok" and _wanted(last) <= _wanted(first) * (1 + _ALIKE)
+    if first.status == "oom" and fails_no_worse:
+        return job, first
     if last.status not in ("ok", "oom"):
         reason = f"rank {size - 1} could not be measured: {short_message(last.message)}"
         return job, _in_doubt(first, reason)
@@ -76,6 +87,10 @@ def _may_need_more(one: Result, other: Result) -> bool:
             one.opening, other.opening, strict=False
         )
     )
+
+
+def _wanted(result: Result) -> int:
+    return result.at_oom.wanted if result.at_oom else 0
 
 
 def _in_doubt(result: Result, reason: str) -> Result:

@@ -22,7 +22,7 @@ from memkit.run.advice import advise, check_advisable
 from memkit.run.known_cases import with_known_traits
 from memkit.run.launch.command import CommandLauncher
 from memkit.run.launch.fork import ForkLauncher
-from memkit.run.other_ranks import probe_of, with_doubt_of_the_rest, with_other_ranks
+from memkit.run.other_ranks import patience_for, probe_of, with_doubt_of_the_rest, with_other_ranks
 from memkit.run.pickling import pickle_workload
 from memkit.run.pool import INTERRUPTED, Launcher, Submission, shared_pool
 from memkit.run.reruns import run_again, with_reruns
@@ -219,6 +219,11 @@ class Run:
         is_whole = first.status == "ok" and not first.was_cut_short
         if self.job.command and is_whole and (first.world_size or 1) > 1:
             self._start_probe(first.world_size or 1)
+        if self._probe and isinstance(self._launcher, CommandLauncher):
+            # Alone, the last rank may wait for ever for a file of the first one's.
+            seconds = patience_for(first) if is_whole or first.status == "oom" else _WAIT_SECONDS
+            while not wait([self._probe], seconds).done:
+                self._launcher.end_running()
         probe = self._probe.result() if self._probe else None
         if probe is None or (first.status == "ok" and not is_whole) or (first.world_size or 1) < 2:
             return self.job, first

@@ -178,7 +178,10 @@ class WholeJob:
         ):
             reasons = (*result.rerun_reasons, RerunReason.SKIPPING_MAY_HAVE_FAILED)
             result = replace(result, rerun_reasons=reasons)
-        if result.memory is None or (watch := session.peak_watch) is None:
+        if (watch := session.peak_watch) is None:
+            return result
+        result = replace(result, opening=tuple(watch.opening))
+        if result.memory is None:
             return result
         rank = result.rank if self._rank_at_peak is None else self._rank_at_peak
         peak_step = replace(watch.peak_step, rank=rank or 0)
@@ -187,7 +190,6 @@ class WholeJob:
         result = replace(
             result,
             peak_step=peak_step,
-            opening=tuple(watch.opening),
             cards=cards_used(session.device, result) if session.job.backend.card else (),
             suspects=self._forwarder.suspects if self._forwarder else (),
         )

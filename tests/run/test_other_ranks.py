@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from memkit.backends.selection import select_backend
+from memkit.records.attribution import AtOom
 from memkit.records.command import Command
 from memkit.run.launch.sharing import with_its_cards_others
 from memkit.run.other_ranks import with_doubt_of_the_rest, with_other_ranks
@@ -82,3 +83,8 @@ def test_processes_add_up_if_they_are_on_one_card_at_once(job, other, gib, verdi
     result = to_measurement(job, with_its_cards_others(own, [own, other], job.backend.card))
     assert (result.peak_allocated, result.verdict) == (gib * GIB, verdict)
     assert result.environment.context_allowance == job.backend.card.context * (1 + (gib > 8))
+
+
+def test_like_ranks_that_all_run_out_of_memory_cost_no_further_run(job):
+    first = Result("oom", at_oom=AtOom(requested=GIB), rank=0, world_size=64)
+    assert with_other_ranks(job, first, replace(first, rank=63), pytest.fail) == (job, first)

@@ -75,7 +75,7 @@ class CommandLauncher:
         self.shares_files = bool(allowed)
         self._running: list[Execution] = []
         self._is_killed = self._has_started = False
-        self.on_world_size: Callable[[int], None] = lambda size: None  # may be called often
+        self.on_world_size: Callable[[int], None] = lambda size: None  # if another may run too
 
     def start(self, job: Job, on_result: Callable[[Result], None]) -> None:
         keeps_files, self._has_started = job.script.keeps_files and not self._has_started, True
@@ -108,6 +108,9 @@ class CommandLauncher:
 
     def kill(self) -> None:
         self._is_killed = True
+        self.end_running()
+
+    def end_running(self) -> None:
         for execution in list(self._running):
             execution.kill()
 
@@ -121,6 +124,7 @@ class Execution:
         self._was_killed = self._was_signalled = False
         self.on_world_size: Callable[[int], None] = lambda size: None
         self.protection: Protection | None = None
+        self._journal: Path | None = None
 
     def run(self) -> Result:
         """Nothing of it is left afterwards, whatever happens."""
@@ -205,15 +209,18 @@ class Execution:
             ),
             tuple(cache_folders(Holds.DOWNLOADS, variables, job.directory)),
         )
+        self._journal = journal
         self._undo.callback(self._hold_back, journal)
         policy.note(policy)
         variables[SANDBOX_VARIABLE] = str(self.folder.path)
         return policy
 
+    def _protection(self) -> Protection | None:
+        entries = read_journal(self._journal) if self._journal else ()
+        return next((entry for entry in entries if isinstance(entry, Protection)), None)
+
     def _hold_back(self, journal: Path) -> None:
-        self.protection = next(
-            (e for e in read_journal(journal) if isinstance(e, Protection)), None
-        )
+        self.protection = self._protection()
         self._held_back = holding_back.hold_back(journal, self._keeps_files)
 
     def _wait(self) -> Result:
@@ -221,12 +228,15 @@ class Execution:
         host = HostMemory() if self._job.backend.capabilities.plays_cards else None
         ending, refusal = Cause.EXITED, None
         results: list[Result] = []
+        has_told = False
         while ending is Cause.EXITED and self._process.poll() is None:
             time.sleep(_POLL_SECONDS)
             if len(self.folder.ended_processes()) != len(results):
                 results = self.folder.read_results()
-            if host and (size := self.folder.world_size()) > 1:
-                self.on_world_size(size)
+            if host and not has_told and (size := self.folder.world_size()) > 1:
+                has_told = True
+                if self._protection() is not Protection.GUARD:  # else two runs would meet in files
+                    self.on_world_size(size)
             if host and (reason := host.why_to_end(self._process.pid)):
                 ending, refusal = Cause.REFUSED, Result("error", reason)
             else:
