@@ -2,7 +2,9 @@
 
 docs/whole-job.md has the method.
 
-forwarder.py   runs or skips each call of a model, and follows it through its backward
+forwarder.py   runs or skips each call of a model
+situations.py  sorts calls by all that could change their memory
+real_calls.py  follows one that runs through its backward
 history.py     the calls that have run in one situation, and whether one of them covers a new one
 dimensions.py  the sizes of a call's outputs, from those of its inputs
 shadow.py      the memory that skipped calls would hold, and where that may have hidden a peak

@@ -40,6 +40,7 @@ class Record:
     held: int = 0  # by its graph, apart from its inputs and outputs
     cached: int = 0  # by autocast
     left: int = 0  # by its backward, in an engine's buffers
+    used_outputs: frozenset[int] = frozenset()  # those that its backward came through
 
 
 class History:
@@ -71,14 +72,21 @@ class History:
         for place, trait in enumerate(record.inputs.traits):
             if len(self._categories[place]) <= _MOST_CATEGORIES:
                 self._categories[place].add(trait)
-        if cover := self._tightest_cover(record.inputs):
+        if cover := self.tightest_cover(record.inputs):
             self.slack = max(self.slack, record.forward_rise - cover.forward_rise)
         self._recorded += 1
         self._highest = max(self._highest, record.level + record.rise)
-        self._records = [each for each in self._records if each.inputs != record.inputs]
+        self._records = [
+            each
+            for each in self._records
+            if (each.inputs, each.used_outputs) != (record.inputs, record.used_outputs)
+        ]
         self._records.append(record)
         if len(self._records) > _MOST_RECORDS:
             self._records.remove(min(self._records, key=lambda each: each.rise))
+
+    def is_new(self, used_outputs: frozenset[int]) -> bool:
+        return not any(used_outputs <= each.used_outputs for each in self._records)
 
     def forget_records(self) -> None:
         self._records, self._highest = [], 0
@@ -91,7 +99,7 @@ class History:
             return None
         if self._recorded < self._warm_calls or self.growth.forbids_skipping(self.tolerance):
             return None
-        if (cover := self._tightest_cover(inputs)) is None:
+        if (cover := self.tightest_cover(inputs)) is None:
             return None
         reach = level + cover.rise + self.slack
         # There, a smaller batch can fail where a larger one has not, for its blocks' sizes.
@@ -100,8 +108,10 @@ class History:
             return None
         return cover
 
-    def _tightest_cover(self, inputs: Inputs) -> Record | None:
-        covers = (each for each in self._records if self._covers(each.inputs, inputs))
+    def tightest_cover(self, inputs: Inputs, used: frozenset[int] | None = None) -> Record | None:
+        """With `used`, of those whose backward came through these outputs at least."""
+        alike = (each for each in self._records if not used or used <= each.used_outputs)
+        covers = (each for each in alike if self._covers(each.inputs, inputs))
         return min(
             covers, key=lambda each: (each.inputs.sizes != inputs.sizes, each.rise), default=None
         )

@@ -35,7 +35,6 @@ class Summary(NamedTuple):
     lengths: tuple[int, ...]  # of containers, which it must not change either
     weights: int  # and one of the parameters and buffers, which FSDP changes in any call
     trainable: list[Tensor]
-    is_on_the_card: bool
 
 
 class ModelState:
@@ -63,10 +62,7 @@ class ModelState:
             weights = [t for t in chain.from_iterable(tables) if t is not None]
             about = tuple(map(_ABOUT_A_WEIGHT, weights))
             trainable = {id(t): t for t, each in zip(weights, about, strict=True) if each[0]}
-        is_on_the_card = any(each[1] for each in about)
-        return Summary(
-            hash(attributes), lengths, hash(about), list(trainable.values()), is_on_the_card
-        )
+        return Summary(hash(attributes), lengths, hash(about), list(trainable.values()))
 
     def _values(self) -> list[Any]:
         alive = filter(partial(operator.is_not, None), map(operator.call, self._owners))

@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +39,10 @@ class Template:
     others: list[Callable[[], Any]] = field(compare=False)
     scalars: dict[int, Tensor] = field(compare=False)  # the values of those that had one
 
+    @property
+    def has_graph(self) -> bool:
+        return any(isinstance(slot, Slot) and slot.requires_grad for slot in self.slots)
+
 
 class Seen(NamedTuple):
     template: Template
@@ -46,9 +51,16 @@ class Seen(NamedTuple):
 
 
 def describe(
-    output: Any, inputs: Sequence[Tensor], kept_inputs: Sizes, store: ValueStore
+    output: Any,
+    inputs: Sequence[Tensor],
+    kept_inputs: Sizes,
+    store: ValueStore,
+    on_gradient: Callable[[int, Tensor | None], None],
 ) -> Seen | None:
-    """None if no stand-in would do, as for values that the script can rely on."""
+    """None if no stand-in would do, as for values that the script can rely on.
+
+    `on_gradient` gets the number of each new tensor that backward reaches, and its gradient.
+    """
     if (parts := take_apart(output)) is None or not all(map(is_plain, parts.tensors)):
         return None
     given = {id(tensor): place for place, tensor in enumerate(inputs)}
@@ -86,6 +98,9 @@ def describe(
         for place, tensor in enumerate(parts.tensors)
         if tensor.numel() == 1 and id(tensor) not in given and store.certainty(tensor) != UNKNOWN
     }
+    for number, tensor in enumerate(new):
+        if tensor.requires_grad:
+            tensor.register_hook(partial(on_gradient, number))  # type: ignore[no-untyped-call]
     others = list(map(keep_weakly, parts.others))
     storages = (parts.tensors[place].untyped_storage() for place in firsts.values())
     return Seen(
@@ -109,7 +124,7 @@ def _order_of_strides(tensor: Tensor) -> Sizes:
 class Graph(Protocol):
     """Hears what becomes of a skipped call's graph."""
 
-    def before_backward(self) -> None: ...
+    def before_backward(self, used_outputs: frozenset[int]) -> None: ...
     def after_release(self) -> None: ...
 
 
@@ -126,7 +141,7 @@ def stand_in(
     def allocate() -> dict[int, Tensor]:
         return dict(_allocate(template, iter(sizes), store))
 
-    if any(isinstance(slot, Slot) and slot.requires_grad for slot in template.slots):
+    if template.has_graph:
         needing = [tensor for tensor in inputs if tensor.requires_grad]
         kept = [inputs[place] for place in template.kept_inputs]
         anchor = torch.empty((), device="cpu", requires_grad=True)  # if nothing else needs one
@@ -185,8 +200,9 @@ class _SkippedCall(torch.autograd.Function):
         return tuple(outputs.values())
 
     @staticmethod
-    def backward(context: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        context.graph.before_backward()
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        used = (number for number, gradient in enumerate(gradients) if gradient is not None)
+        context.graph.before_backward(frozenset(used))
         inputs = [torch.empty(shape, dtype=kind, device=d) for shape, kind, d in context.inputs]
         return None, None, *inputs, *_gradients_for(context.trained)
 

@@ -34,7 +34,7 @@ class Body(nn.Module):
             x = checkpoint(layer, x, use_reentrant=False) if self.recomputes else layer(x).relu()
         if self.features is not None:
             self.features.append(x[0, :8].detach().clone())
-        return {"all": x, "first": x[:, 0]}
+        return {"all": x, "first": x[:, 0], "side": x.repeat(1, 1, 6).sum()}
 
 
 def train(seed):
@@ -56,10 +56,12 @@ def train(seed):
         if chance.random() < 0.04:
             chance.choice(changes)()
         with torch.autocast("cuda", torch.bfloat16, enabled=casts):
-            hidden = body(batch(chance), twice=chance.random() < 0.01)["all"]
+            hidden, _, side = body(batch(chance), twice=chance.random() < 0.01).values()
             if has_own_rows:
                 hidden = hidden[:, :1].expand(-1, length(chance), -1)
             loss = head(hidden).float().logsumexp(-1).mean()
+            if number > 90 and chance.random() < 0.05:
+                loss = loss + side
         if chance.random() < 0.02:  # while the graph is alive
             torch.empty(chance.randrange(2**30), device="cuda")
         loss.backward()
