@@ -24,6 +24,10 @@ HARMLESS = {
         "loss = read()\nif loss >= best - 0.1:\n    bad += 1\nelse:\n    best, bad = loss, 0\n"
         "if bad > 1:\n    raise AssertionError('it stopped early')"
     ),
+    "no best yet": (
+        "loss = read()\nif not best or loss < best:\n    best = loss\nelse:\n    assert _ == 'a'"
+    ),
+    "a copy of a file": "is_low = read() < 0.5\nif is_low:\n    shutil.copyfile('a', 'b')",
     "a branch that was taken": "if read() > 0.5:\n    work()",
     "a mean that is only logged": "losses.append(float(read()))\nif len(losses) > 9:\n    work()",
 }

@@ -13,6 +13,7 @@ _HARMLESS_CALL = re.compile(
     r"|save|dump|set_(postfix|description)|zero_grad|clip|clamp|exit|quit|barrier|close|finish)\w*"
     r"|append|format|item|int|float|str|len|round|abs|min|max|join|state_dict|(named_)?parameters"
 )
+_HARMLESS_OWNER = re.compile(r"(os|shutil|json|math|np|numpy|time|plt|wandb|\w*scheduler)\.|open$")
 _HARMLESS_NAME = re.compile(r"(?i)(?!requires_)(.*_)?(lr|learning_rate|grad|data)")
 _TESTS_FOR_NAN = re.compile(r"is_?(nan|inf|finite)|(\b[\w.]+) != \2\b")
 _TAKES_A_SIZE = re.compile(
@@ -118,7 +119,7 @@ class Source:
         test = comparison or statement.test
         if _TESTS_FOR_NAN.search(ast.unparse(test)):
             return []
-        is_negated = _has(statement.test, ast.Not)
+        is_negated = _is_negated(statement.test)
         bodies = statement.orelse, statement.body
         sides = [self._side(body) for body in bodies]
         if isinstance(statement, ast.While):
@@ -145,7 +146,7 @@ class Source:
         if isinstance(statement, ast.Raise | ast.Assert):
             return True
         for node in ast.walk(statement):
-            if isinstance(node, ast.Call) and not _HARMLESS_CALL.fullmatch(_last_name(node.func)):
+            if isinstance(node, ast.Call) and not _is_a_harmless_call(node):
                 return False
             if not isinstance(getattr(node, "ctx", None), ast.Store):
                 continue
@@ -194,6 +195,17 @@ def _last_name(node: ast.AST) -> str:
 
 def _has(node: ast.AST, kind: type | tuple[type, ...]) -> bool:
     return any(isinstance(each, kind) for each in ast.walk(node))
+
+
+def _is_negated(test: ast.expr) -> bool:
+    """Its comparison, if it has one: that of `not best or loss < best` is not."""
+    negations = [n for n in ast.walk(test) if isinstance(getattr(n, "op", None), ast.Not)]
+    return any(_has(each, ast.Compare) or not _has(test, ast.Compare) for each in negations)
+
+
+def _is_a_harmless_call(call: ast.Call) -> bool:
+    is_of_a_harmless_owner = _HARMLESS_OWNER.match(ast.unparse(call.func))
+    return bool(is_of_a_harmless_owner or _HARMLESS_CALL.fullmatch(_last_name(call.func)))
 
 
 def _orders(test: ast.expr) -> bool:
