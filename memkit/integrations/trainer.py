@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,10 +30,11 @@ COUNT_FLOPS = Patch(
     is_required=False,
 )
 TRAINING_STEP = Patch(
-    "does not set a model to train that is set so already",
+    "spares a skipped step the model's `train` and `zero_grad`",
     "transformers.trainer.Trainer.training_step",
     is_required=False,
 )
+_SPARED = {"train", "zero_grad"}
 _IS_TRAINING = operator.attrgetter("training")
 PATCHES = START_TRAINING, END_TRAINING, STOP_EARLY, COUNT_FLOPS, TRAINING_STEP
 
@@ -45,7 +47,7 @@ def install(process: Process) -> None:
         END_TRAINING.apply_on_import(partial(_end, training))
         STOP_EARLY.apply_on_import(lambda *_: None)
         COUNT_FLOPS.apply_on_import(partial(_count_flops, training))
-        TRAINING_STEP.apply_on_import(partial(_step, training, []))
+        TRAINING_STEP.apply_on_import(_Steps(training).step)
 
 
 def _start(training: Training, start: Call, handler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,29 +67,47 @@ def _count_flops(training: Training, count: Call, *args: Any, **kwargs: Any) -> 
     return 0 if training.has_skipped_last_call else count(*args, **kwargs)
 
 
-def _step(
-    training: Training,
-    modules: list[Any],
-    step: Call,
-    trainer: Any,
-    model: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """`modules` refer to the model's, as at the last step that ran."""
-    if not training.has_skipped_last_call:
-        modules[:] = map(weakref.ref, model.modules())
-    alive = list(map(operator.call, modules))
-    is_set = alive[:1] == [model] and None not in alive and all(map(_IS_TRAINING, alive))
-    if not (training.has_skipped_last_call and is_set) or "train" in vars(model):
-        return step(trainer, model, *args, **kwargs)
+class _Steps:
+    """Spares a skipped step what would walk through all of the model's modules."""
 
-    def train_once(*_: Any) -> Any:
-        del vars(model)["train"]
-        return model
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._modules: list[Any] = []  # weakly, as at the last step that ran
 
-    vars(model)["train"] = train_once
-    try:
-        return step(trainer, model, *args, **kwargs)
-    finally:
-        vars(model).pop("train", None)
+    def step(self, step: Call, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        training = self._training
+        if not training.has_skipped_last_call:
+            self._modules = list(map(weakref.ref, model.modules()))
+        alive = list(map(operator.call, self._modules))
+        is_set = alive[:1] == [model] and None not in alive and all(map(_IS_TRAINING, alive))
+        if not (training.has_skipped_last_call and is_set) or vars(model).keys() & _SPARED:
+            return step(trainer, model, *args, **kwargs)
+        is_plain = _is_plain(trainer)
+        _spare_once(model, "train")
+        try:
+            with training.plain_step() if is_plain else nullcontext():
+                loss = step(trainer, model, *args, **kwargs)
+        finally:
+            vars(model).pop("train", None)
+        if is_plain and training.has_left_no_gradients:
+            _spare_once(model, "zero_grad")
+        return loss
+
+
+def _is_plain(trainer: Any) -> bool:
+    """Only transformers' own code runs, and each backward is followed by an update on one card."""
+    settings, kinds = trainer.args, map(type, (trainer, *trainer.callback_handler.callbacks))
+    is_own = all(kind.__module__.startswith("transformers.") for kind in kinds)
+    is_alone = trainer.accelerator.distributed_type == "NO" and trainer.accelerator.scaler is None
+    is_at_once = settings.gradient_accumulation_steps == 1
+    return bool(is_own and is_alone and is_at_once and trainer.compute_loss_func is None)
+
+
+def _spare_once(model: Any, method: str) -> None:
+    reference = weakref.ref(model)
+
+    def do_nothing(*_: Any, **__: Any) -> Any:
+        del vars(reference())[method]
+        return reference()
+
+    vars(model)[method] = do_nothing

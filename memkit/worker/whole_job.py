@@ -101,11 +101,27 @@ class WholeJob:
     def has_skipped_the_step(self) -> bool:
         return self._forwarder is not None and self._forwarder.has_skipped_the_step
 
+    @property
+    def has_left_no_gradients(self) -> bool:
+        return self._forwarder is not None and self._forwarder.has_left_no_gradients
+
     def note_plan(self, steps: int) -> None:
         self._total_steps = self.steps.steps_made + steps
 
     def note_early_stop(self) -> None:
         self._has_stopped_early |= bool(self._session.made_up_reads())
+
+    @contextmanager
+    def plain_step(self) -> Iterator[None]:
+        """Around a forward and a backward of a loop that is known to leave its model as it is,
+        and to give the gradients to its optimizer alone, at once."""
+        if self._forwarder:
+            self._forwarder.is_in_a_plain_step = True
+        try:
+            yield
+        finally:
+            if self._forwarder:
+                self._forwarder.is_in_a_plain_step = False
 
     @contextmanager
     def probing(self) -> Iterator[None]:

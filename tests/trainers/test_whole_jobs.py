@@ -69,3 +69,19 @@ def test_it_has_the_peak_the_time_and_the_verdicts_of_every_step(
         )
         print(share, fast_verdict, slow_verdict)
         assert fast_verdict == slow_verdict is not None
+
+
+@pytest.mark.parametrize("name", ["plain", "two-models", "trainer"])
+def test_it_has_the_verdicts_of_every_step_around_the_smallest_card_that_holds_the_fragments(
+    name,
+    project,  # noqa: F811
+    monkeypatch,
+):
+    monkeypatch.chdir(project)
+    need = 0.97 * both_ways(JOBS[name], 2**37, attribute=False)[1].peak_allocated + 2**29
+    verdicts = []
+    while len(verdicts) < 10 and ["fits"] * 2 not in verdicts:
+        verdicts.append([each.verdict for each in both_ways(JOBS[name], need, attribute=False)])
+        need *= 1.06
+    print(name, verdicts)
+    assert verdicts == [["does-not-fit"] * 2] * max(1, len(verdicts) - 1) + [["fits"] * 2]

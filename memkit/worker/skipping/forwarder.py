@@ -84,7 +84,9 @@ class Forwarder:
         events.subscribe({BackwardEnded: self._end_round})
         hide_from_compiler(self._clear_autocast_cache)
         patches.CLEAR_AUTOCAST.apply(self._clear_autocast_cache)
-        UpdateSkipper(events, ledger, lambda: self.has_skipped_the_step)
+        self.is_in_a_plain_step = False  # see `WholeJob.plain_step`
+        self._last_plain_model: int | None = None  # if the last call was a skipped one of those
+        self._updates = UpdateSkipper(events, ledger, lambda: self.has_skipped_the_step)
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:
@@ -95,6 +97,11 @@ class Forwarder:
     def has_skipped_the_step(self) -> bool:
         """All its calls that train, so far."""
         return self._step_has_skipped and not self._step_has_run
+
+    @property
+    def has_left_no_gradients(self) -> bool:
+        """In the last call, which a plain step has made."""
+        return self._last_plain_model is not None
 
     def end_step(self) -> None:
         self._rounds, self._rounds_of_last_step = 0, self._rounds
@@ -109,8 +116,11 @@ class Forwarder:
         self._notice_restarts()
         # The first backward of a step makes the gradients, and the last may exchange them.
         place = min(self._rounds, 2), self._rounds + 1 == self._rounds_of_last_step
+        is_plain = self.is_in_a_plain_step and not self._updates.needs_gradients
+        is_unchanged = is_plain and self._last_plain_model == id(call.module)
+        self._last_plain_model = None
         try:
-            look = self._situations.look_at(call, place)
+            look = self._situations.look_at(call, place, is_unchanged)
         except Exception:  # of any object that it looks into
             look = None
         if look is None:
@@ -126,7 +136,12 @@ class Forwarder:
         if cover and not self._must_run(call):
             sizes = look.situation.dimensions.predict(inputs.sizes)
             if sizes is not None:
+                if is_plain:  # so no weight gets a gradient
+                    self._last_plain_model = id(call.module)
+                    look = look._replace(summary=look.summary._replace(trainable=[]))
                 return self._skip(call, look, inputs, cover, sizes)
+        if is_unchanged:
+            look = look._replace(summary=look.model.state.summarize(call.module))
         self._note_real_call(call.with_gradients and bool(look.summary.trainable))
         return self._real.run(call, run, look)
 

@@ -37,6 +37,7 @@ class Model:
     state: ModelState = field(default_factory=ModelState)
     situations: OrderedDict[Hashable, Situation] = field(default_factory=OrderedDict)
     categories: dict[object, Categories] = field(default_factory=dict)  # by the kind of arguments
+    summary: Summary | None = None  # the last one, without its tensors
     misses: list[int] = field(default_factory=lambda: [0, 0])  # without and with gradients
 
 
@@ -54,8 +55,11 @@ class Situations:
         self._new_history = new_history
         self._models: dict[int, Model] = {}
 
-    def look_at(self, call: ModelCalled, place: Hashable) -> Look | None:
-        """None for one that must run unseen. `place` is its place in an accumulation."""
+    def look_at(self, call: ModelCalled, place: Hashable, is_unchanged: bool) -> Look | None:
+        """None for one that must run unseen. `place` is its place in an accumulation.
+
+        Of a model that `is_unchanged` since its last call, the summary has no tensors.
+        """
         if id(call.module) not in self._models:
             self._models[id(call.module)] = Model()
             weakref.finalize(call.module, self._models.pop, id(call.module)).atexit = False
@@ -66,7 +70,8 @@ class Situations:
         parts = arguments.take_apart((call.args, call.kwargs))
         if parts is None or not all(map(arguments.is_plain, parts.tensors)):
             return None
-        summary, kind = model.state.summarize(call.module), arguments.kind_of(parts)
+        summary = (is_unchanged and model.summary) or model.state.summarize(call.module)
+        model.summary, kind = summary._replace(trainable=[]), arguments.kind_of(parts)
         key = summary.attributes, summary.weights, kind, _settings(), call.with_gradients and place
         if key not in model.situations:
             if len(model.categories) > _MOST_SITUATIONS:

@@ -25,14 +25,21 @@ class UpdateSkipper:
 
     def __init__(self, events: Events, ledger: Ledger, may_skip: Callable[[], bool]) -> None:
         self._events, self._ledger, self._may_skip = events, ledger, may_skip
+        self._has_skipped = self._has_seen_another_kind = False
         self._seen: dict[Hashable, _Seen] = {}
         self._hidden: list[tuple[dict[str, Any], Any]] = []  # each group, and its parameters
         events.subscribe({UpdateStarted: self._start})
         events.subscribe({UpdateEnded: self._end})
 
+    @property
+    def needs_gradients(self) -> bool:
+        """Of a call that is skipped."""
+        return self._has_seen_another_kind or not self._has_skipped
+
     def _start(self, event: UpdateStarted) -> None:
         optimizer = event.optimizer
         if event.has_closure or self._hidden or not type(optimizer).__module__.startswith(_STEADY):
+            self._has_seen_another_kind = True
             return
         groups = optimizer.param_groups
         updated = tuple(id(p) for group in groups for p in group["params"] if p.grad is not None)
@@ -44,6 +51,7 @@ class UpdateSkipper:
         if not (is_covered and self._may_skip()):
             seen.runs, seen.level = seen.runs + 1, max(seen.level, level)
             return
+        self._has_skipped = True
         self._hidden = [(group, group["params"]) for group in groups]
         for group in groups:
             group["params"] = []
