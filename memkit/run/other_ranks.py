@@ -37,7 +37,9 @@ def with_other_ranks(
 ) -> tuple[Job, Result]:
     """`first` if it stands for all. Otherwise the job on more ranks, and its result."""
     size = first.world_size or 1
-    if probe.status not in ("ok", "oom"):  # it may need what the first one sends
+    has_missed = any(caveat.kind is CaveatKind.ABSENT_RANK for caveat in probe.caveats)
+    # It may have failed, or differ, for want of what the first one sends.
+    if probe.status not in ("ok", "oom") or (has_missed and _may_need_more(probe, first)):
         pair = probe_of(job, size, with_the_first=True)
         probe = execute(replace(pair, timeout=2 * patience_for(first)))
     last = next((each for each in probe.ranks if each.rank == size - 1), probe)

@@ -20,11 +20,11 @@ def train(rank=None):
     else:
         dist.init_process_group("nccl", "tcp://localhost:1", rank=rank, world_size=4)
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)))
-    rows = [256 if dist.get_rank() == 0 else 1]
+    rows = [1 if (node := int(os.environ.get("GROUP_RANK", 0))) else 256]
     dist.broadcast_object_list(rows)
     print(dist.get_rank(), dist.get_world_size(), torch.cuda.device_count(), *rows, flush=True)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512).cuda())
-    optimizer, node = torch.optim.AdamW(model.parameters()), int(os.environ.get("GROUP_RANK", 0))
+    optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(3):
         model(torch.randn(rows[0] << 2 * node, 512, device="cuda")).sum().backward()
         optimizer.step()

@@ -88,3 +88,8 @@ def test_processes_add_up_if_they_are_on_one_card_at_once(job, other, gib, verdi
 def test_like_ranks_that_all_run_out_of_memory_cost_no_further_run(job):
     first = Result("oom", at_oom=AtOom(requested=GIB), rank=0, world_size=64)
     assert with_other_ranks(job, first, replace(first, rank=63), pytest.fail) == (job, first)
+
+
+def test_one_that_differs_for_want_of_a_broadcast_is_tried_with_the_first(job):
+    alone = replace(rank(63, inputs="int64[1]"), caveats=ran(GIB, "absent-rank").caveats)
+    assert ranks_run(job, alone, rank(63)) == ([(0, 63)], [])
