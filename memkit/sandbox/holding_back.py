@@ -95,6 +95,7 @@ def clear_killed_runs() -> list[str]:
     cleared = []
     for journal in journals().glob("*.journal"):
         with suppress(Timeout, OSError), (lock := _lock_of(journal)).acquire(blocking=False):
+            _raise_if_supervised(journal)
             has_new_files = any(isinstance(entry, Created) for entry in read_journal(journal))
             cleared.append(hold_back(journal, keeps_files=has_new_files, after_a_kill=True))
             os.unlink(lock.lock_file)
@@ -105,6 +106,15 @@ def clear_killed_runs() -> list[str]:
         for held in cleared
         if held.file_count
     ]
+
+
+def _raise_if_supervised(journal: Path) -> None:
+    """Its caller is dead, but its command may still make files, and its own shell clears them."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with journal.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _lock_of(journal: Path) -> BaseFileLock:

@@ -31,6 +31,8 @@ _CORE_DUMPS, _ADOPT_ORPHANS, _NO_HUGE_PAGES = 4, 36, 41  # options of prctl(2)
 _CANNOT_START = 126  # as a shell exits
 
 if sys.platform == "linux":
+    import fcntl
+
     # The caller asks by other signals, so that they can be told from those that all have got.
     REQUESTS = {signal.SIGINT: signal.SIGUSR1, signal.SIGTERM: signal.SIGUSR2}
     KILL_REQUEST = signal.SIGALRM
@@ -145,6 +147,9 @@ def main(name: str) -> NoReturn:
     if order.starts_with_zeros:
         libc.prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # else one touched byte of a weight takes 2 MiB
     try:
+        if order.policy and sys.platform == "linux":
+            # It outlives a caller that is killed. Until it has ended, nobody may clear the files.
+            fcntl.flock(os.open(order.policy.journal, os.O_RDONLY), fcntl.LOCK_SH)
         variables = enter_sandbox(order.policy, order.variables) if order.policy else {}
         supervisor = _Supervisor(order, variables)
         folder.supervised.touch()

@@ -1,5 +1,6 @@
 """What docs/sandbox.md promises about a command's files, under each kind of protection."""
 
+import fcntl
 import json
 import os
 import random
@@ -168,3 +169,16 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_no_other_run_clears_the_files_of_a_command_that_is_still_supervised(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEMKIT_CACHE_DIR", str(tmp_path))
+    journal, lock = holding_back.new_journal()
+    (policy := Policy(tmp_path / "job", journal)).note(policy)
+    lock.release()  # as when the caller is killed
+    with journal.open("rb") as supervisors:
+        fcntl.flock(supervisors, fcntl.LOCK_SH)
+        holding_back.clear_killed_runs()
+        assert journal.exists()
+    holding_back.clear_killed_runs()
+    assert not journal.exists()
