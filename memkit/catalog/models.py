@@ -55,7 +55,8 @@ def find_preset(model: str) -> TransformerSize:
         raise ValueError(
             f"unknown model {model!r}; choose from {', '.join(PRESETS)}, "
             "or resize one, as in 'transformer-500m:layers=80'. If it is a Hugging Face model, "
-            f"write {'hf:' + model!r}; your own is 'package.module:build'"
+            f"write {'hf:' + model!r}; if it is timm's, {'timm/' + model!r}; "
+            "your own is 'package.module:build'"
         )
     sizes: dict[str, int] = {}
     for change in filter(None, changes.split(",")):
@@ -74,6 +75,8 @@ def model_key(text: str) -> str:
     if text.lower().startswith(HUB_PREFIX):
         return _hub_key(text[len(HUB_PREFIX) :].strip())
     file, _, function = text.partition(":")
+    if file.lower() == "timm" and function:
+        return _hub_key(f"timm/{function}")
     if file.endswith(".py"):
         return _function_key(file, function)
     if _FUNCTION.fullmatch(text):

@@ -18,7 +18,7 @@ from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 COMMANDS = (
     *("run", "bench", "fit", "predict", "compare", "report", "history"),
-    *("gpus", "doctor", "verify"),
+    *("stand-ins", "gpus", "doctor", "verify"),
 )
 WORKLOAD_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # Only the chosen one is imported, so that the quick commands start at once.
     for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
-        module = importlib.import_module(f"memkit.cli.{name}")
+        module = importlib.import_module(f"memkit.cli.{name.replace('-', '_')}")
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

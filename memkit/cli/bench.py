@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, default=TIMEOUT, metavar="SECONDS", help="for each case")
     parser.epilog = (
         "The axes that are given are crossed, and the others are those of plain AdamW in fp32. "
-        "With no axis but --batch, --seq and the ranks, it runs the set-ups that people try first."
+        "With no axis but the input and the ranks, it runs the set-ups that people try first."
     )
 
 
@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         read_config(model.removeprefix(HUB_PREFIX))  # so that a mistake shows once, and at once
     backend = select_backend(options.backend, options.gpu)
     rows = [{}] if set(axes) & set(TECHNIQUES) else telling_rows(_half_precision_of(backend))
-    cases = list(dict.fromkeys(map(with_input_size, cross({"model": model, **axes}, rows))))
+    cases = list({with_input_size(c): c for c in cross({"model": model, **axes}, rows)}.values())
 
     print(f"memkit bench: measuring {len(cases)} cases of {model}", file=sys.stderr)
     results = measure_all(
@@ -88,6 +88,8 @@ def _half_precision_of(backend: Backend) -> str:
 def _write(path: Path, results: dict[Case, Measurement]) -> None:
     from memkit.suite.benchmark_rows import benchmark_file  # it imports pytest
 
-    named = {f"memkit::bench[{case_id(case)}]": result for case, result in results.items()}
+    named = {
+        f"memkit::bench[{case_id(result.case or case)}]": result for case, result in results.items()
+    }
     write_atomically(path, benchmark_file(named))
     print(f"Wrote {path}; `memkit report` draws it.", file=sys.stderr)

@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--largest", choices=LARGEST, help="what to make as large as fits (default: batch)")
     add("--seq", type=count, metavar="N", help="tokens in a sequence (default: 512, or a preset's)")
+    add("--resolution", type=count, metavar="N", help="of images (default: the model's own)")
     add(
         "--min-batch",
         "--batch",
@@ -77,8 +78,8 @@ def _target(options: argparse.Namespace) -> Case | Command:
     if bool(words) == bool(options.model):
         raise ValueError(f"give either --model, or a command as in {_EXAMPLE}")
     if options.model:
-        return Case(options.model, seq=options.seq)
-    for name in (*TECHNIQUES, "parallelism", "script"):
+        return Case(options.model, seq=options.seq, resolution=options.resolution)
+    for name in (*TECHNIQUES, "parallelism", "script", "resolution"):
         if getattr(options, name) is not None:
             raise ValueError(
                 f"{flag_of(name)} is for --model; a command is run as it is. To try changes on "

@@ -11,7 +11,9 @@ from memkit.common.words import parse_count
 from memkit.records.case import dtype_key, parallelism_key, weights_key
 
 _ON, _OFF = ("on", "true", "yes", "1"), ("off", "false", "no", "none", "0")
-MODEL_HELP = "a Hugging Face name, folder or config.json; package.module:build; or a preset"
+MODEL_HELP = (
+    "a name, folder or config of transformers, diffusers or timm; package.module:build; or a preset"
+)
 
 
 def _switch(word: str) -> bool:
@@ -46,6 +48,7 @@ AXES = {
     "offload": Axis(_share, "0,0.5,1"),
     "batch": Axis(parse_count, "1,8"),
     "seq": Axis(parse_count, "512,4k"),
+    "resolution": Axis(parse_count, "224,512"),
     "world_size": Axis(parse_count, "1,8"),
     "parallelism": Axis(parallelism_key, "ddp,fsdp2,tp"),
 }

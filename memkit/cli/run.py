@@ -19,7 +19,7 @@ from memkit.cli.options import add_backend_options, price
 from memkit.common.errors import check_count
 from memkit.common.words import printable
 from memkit.common.writing import check_writable, write_atomically
-from memkit.records.command import Command
+from memkit.records.command import EXTENSIONS, Command
 from memkit.records.measurement import Measurement, Verdict
 
 if TYPE_CHECKING:
@@ -50,6 +50,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="HOST[:PORT]",
         help="requests to HOST are real, whatever they change; may be repeated",
+    )
+    add(
+        "--with",
+        dest="extensions",
+        action="append",
+        default=[],
+        metavar="NAME,...",
+        help=f"the GPU machine has these, so stand in for them here: {', '.join(EXTENSIONS)}",
     )
     add("--real-weights", action="store_true", help="download and read weights on null too")
     add("--advise", action="store_true", help="try changes, and report what each saves")
@@ -144,6 +152,7 @@ def _command(options: argparse.Namespace) -> Command:
         allow_network=options.allow_network,
         real_weights=options.real_weights,
         every_step=options.every_step,
+        extensions=options.extensions,
     )
 
 

@@ -10,6 +10,8 @@ import pickle
 from pathlib import Path
 from typing import Any
 
+from memkit.common.extensions import Interest
+
 JOB_VARIABLE = "MEMKIT_JOB"  # the folder, for a process that memkit did not start itself
 # With a variable's name: what has to stay on that search path. csrc/joining.c reads it too.
 KEPT_PREFIX = "MEMKIT_KEEP_ON_"
@@ -26,6 +28,7 @@ class JobFolder:
         self.supervised = self.path / "supervised"  # there once that has started the command
         self.journal = self.path / "journal"  # of a function's sandbox
         self.objects = self.path / "objects"  # that ranks send each other
+        self.offer = self.path / "offer"  # of extensions, on the null device
         self.stand_ins = self.path / "weights"
 
     def write_result(self, result: object) -> None:
@@ -70,6 +73,13 @@ class JobFolder:
 
     def service_ports(self) -> set[int]:
         return {int(port) for (port,) in self._notes("service")}
+
+    def note_extension(self, name: str, interest: Interest, module: str = "") -> None:
+        (self.path / f"extension-{interest.name}-{module}-{name}").touch()
+
+    def extensions(self) -> list[tuple[str, Interest, str]]:
+        notes = sorted(self._notes("extension"))
+        return [("-".join(name), Interest[interest], module) for interest, module, *name in notes]
 
     def refuse(self, reason: str) -> None:
         """Why the command cannot be measured. It is text, which any Python and csrc/ can write."""

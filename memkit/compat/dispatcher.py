@@ -26,8 +26,12 @@ def has_cuda_kernel(name: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")
 
 
+def has_cpu_kernel(name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+
+
 def has_device_kernel(name: str) -> bool:
-    return has_cuda_kernel(name) or torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+    return has_cuda_kernel(name) or has_cpu_kernel(name)
 
 
 def find_schema(name: str, overload: str) -> torch.FunctionSchema:

@@ -71,6 +71,11 @@ TRUNCATED_NORMAL = Patch(
 )
 NEW_ADAM = Patch("tries a fused optimizer, for --advise", "torch.optim.Adam.__init__")
 ZIP_CHECKSUMS = Patch("saves made-up weights unread", "torch.serialization.get_crc32_options")
+LOAD_LIBRARY = Patch(
+    "lets an extension run that has its own copy of the CUDA runtime",
+    "ctypes.CDLL.__init__",
+    "importlib.machinery.ExtensionFileLoader.create_module",
+)
 MODULE_CALL = Patch("sees each call of a model, and may skip it", "torch.nn.Module.__call__")
 _BRANCHES = "notices a branch that a made-up value chooses"
 ITEM = Patch(_BRANCHES, "torch.Tensor.item")

@@ -238,6 +238,7 @@ def _workload(result: Measurement) -> dict[str, str]:
     facts: dict[str, str] = {}
     if result.case:
         facts |= {"batch": str(result.case.batch), "seq": str(result.case.seq)}
+        facts |= {"resolution": str(result.case.resolution)} if result.case.resolution else {}
     elif result.observed and result.observed.largest_input:
         facts["input"] = ", ".join(str(list(each.sizes)) for each in result.observed.largest_input)
     if result.status == "ok":

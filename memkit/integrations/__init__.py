@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
+from memkit.common.extensions import Extension, Offer
 from memkit.common.job_folder import JobFolder
 from memkit.compat.patching import Patch
 from memkit.records.advice import Change
@@ -76,6 +77,7 @@ class Flops(Enum):
     """The rules by which probes/work/products.py counts a library's operators."""
 
     PACKED_LINEAR = auto()  # the first input times a weight whose shape says nothing
+    ATTENTION = auto()  # on [batch, tokens, heads, width], as flash-attn takes them
     NONE = auto()  # memory bounds it
 
 
@@ -93,6 +95,10 @@ class Library:
     # The variables with which it does without its server, given the job's own.
     offline: Callable[[Mapping[str, str], Allows], Mapping[str, str]] = lambda *_: {}
     flops: Mapping[str, Flops] = field(default_factory=dict)  # by a pattern of operators' names
+    attention: Mapping[str, str] = field(default_factory=dict)  # likewise: what to call a kernel
+    extensions: tuple[Extension, ...] = ()
+    # It looks for every extension, uses one only when asked to, and fails if that is missing.
+    only_glances: bool = False
     # The methods that turn a model's checkpointing on, the newest first, with the flag each sets.
     checkpointing: Mapping[str, str] = field(default_factory=dict)
     parallelism: Mapping[str, str] = field(default_factory=dict)  # by the name of a module's class
@@ -109,6 +115,15 @@ class Library:
 def libraries() -> tuple[Library, ...]:
     names = (f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__))
     return tuple(m.LIBRARY for m in map(importlib.import_module, names) if hasattr(m, "LIBRARY"))
+
+
+def extensions() -> dict[str, Extension]:
+    return {each.name: each for library in libraries() for each in library.extensions}
+
+
+def offer_of(chosen: Sequence[str]) -> Offer:
+    glancing = tuple(library.name for library in libraries() if library.only_glances)
+    return Offer(tuple(extensions().values()), tuple(chosen), glancing)
 
 
 def launcher_in(words: Sequence[str]) -> Launcher | None:

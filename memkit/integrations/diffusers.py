@@ -38,5 +38,6 @@ LIBRARY = Library(
     tested="0.43",
     patches=(LOAD_MODEL, LOAD_PIPELINE),
     install=_install,
+    only_glances=True,
     checkpointing={"enable_gradient_checkpointing": "gradient_checkpointing"},
 )

@@ -8,13 +8,12 @@ import json
 import os
 import re
 import sys
-import urllib.parse
-import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from memkit.compat.imports import after_import
 from memkit.compat.patching import Call, Patch
@@ -28,14 +27,14 @@ from memkit.integrations import (
     Reply,
     Request,
 )
-from memkit.integrations.stand_ins import FROM_THE_HUB, write_stand_in
+from memkit.integrations.hub_files import HubFile
+from memkit.integrations.weight_files import outline_of_sparse, write_stand_in, write_with_holes
 
 _FILES = "huggingface_hub.file_download"
 DOWNLOAD = Patch("fetches only the header of weights", f"{_FILES}.hf_hub_download")
 LOOK_UP = Patch("finds fetched headers", f"{_FILES}.try_to_load_from_cache")
 SNAPSHOT = Patch("finds fetched headers", "huggingface_hub._snapshot_download.snapshot_download")
 _PICKLED_WEIGHTS = re.compile(r"(.*/)?(diffusion_)?pytorch_model[^/]*\.bin")
-_SECONDS_TO_ANSWER = 60
 _LARGEST_SENT = 2**20  # the client would read a larger file into RAM
 _COMMIT = "0" * 40
 
@@ -60,49 +59,45 @@ class _Headers:
             return download(*args, **kwargs)
         with suppress(OSError):  # the user has it already
             return download(**options | {"local_files_only": True, "force_download": False})
-        stand_in = self._place(options) / name
         if is_pickled:  # it has no header to fetch
             if self._process.loading is Loading.MODEL:  # which can do with its config alone
                 raise NoHeader
+            return str(self._place(options) / name)
+        known = self._place(options) / name
+        stand_in = known.resolve() if known.exists() else self._fetch(options, name)
+        if stand_in is None:
+            return download(*args, **kwargs)
+        self._on_skip()
+        if not options.get("local_dir"):
             return str(stand_in)
-        if stand_in.exists() or self._fetch_header(options, name, stand_in):
-            self._on_skip()
-            return str(stand_in)
-        return download(*args, **kwargs)
+        # With --allow-writes this one stays, so it must not pass for the real file.
+        write_stand_in(target := Path(options["local_dir"], name), outline_of_sparse(stand_in))
+        return str(target)
 
-    def _fetch_header(self, options: dict[str, Any], name: str, target: Path) -> bool:
-        """False if the download itself is to go ahead, be it only to raise the hub's own error."""
-        import huggingface_hub as hub
-        from huggingface_hub import errors, utils
+    def _fetch(self, options: dict[str, Any], name: str) -> Path | None:
+        """None if the download itself is to go ahead, be it only to raise the hub's own error."""
+        from huggingface_hub import errors
 
-        place = {key: options.get(key) for key in ("revision", "endpoint")}
-        url = hub.hf_hub_url(options["repo_id"], name, **place)
         try:
             if options.get("local_files_only"):
                 raise errors.OfflineModeIsEnabled
-            found = hub.get_hf_file_metadata(url, token=options.get("token"))
-        except errors.HfHubHTTPError:
-            return False
+            file = HubFile(name, options)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+                raise
+            return None
         except Exception:  # offline; the client raises its HTTP library's errors
             if self._process.loading is Loading.MODEL:  # which can do with its config alone
                 raise NoHeader from None
-            return False
-        is_same_host = urllib.parse.urlsplit(found.location)[1] == urllib.parse.urlsplit(url)[1]
-        headers = utils.build_hf_headers(token=options.get("token") if is_same_host else False)
-
-        def read(start: int, count: int) -> bytes:
-            span = {"Range": f"bytes={start}-{start + count - 1}"}
-            request = urllib.request.Request(found.location, headers=span)
-            for key, value in headers.items():  # the token must not follow a redirect
-                request.add_unredirected_header(key, value)
-            with urllib.request.urlopen(request, timeout=_SECONDS_TO_ANSWER) as response:
-                if response.status != 206:  # a mirror that sends all of it, from its start
-                    if start > 8:
-                        raise OSError("the server sends no ranges")
-                    response.read(start)
-                return bytes(response.read(count))
-
-        return write_stand_in(target, found.size or 0, read, FROM_THE_HUB)
+            return None
+        target = self._place(options | {"revision": file.commit}) / name
+        if not target.exists():
+            if (outline := file.outline(self._process.loading is not None)) is None:
+                return None
+            write_with_holes(target, outline)
+        with suppress(FileExistsError):  # a loader asks by the branch, and then by its commit
+            self._place(options).symlink_to(quote(file.commit, safe=""))
+        return target
 
     def _look_up(self, look_up: Call, *args: Any, **kwargs: Any) -> Any:
         options = _by_name(look_up, args, kwargs)
@@ -111,8 +106,10 @@ class _Headers:
 
     def _snapshot(self, download: Call, *args: Any, **kwargs: Any) -> Any:
         """Gives a folder with the stand-ins, and links to all that was really downloaded."""
-        real, mirror = download(*args, **kwargs), self._place(_by_name(download, args, kwargs))
-        if not (isinstance(real, str) and mirror.is_dir()):
+        real, options = download(*args, **kwargs), _by_name(download, args, kwargs)
+        if not isinstance(real, str) or options.get("local_dir"):
+            return real
+        if not (mirror := self._place(options | {"revision": Path(real).name})).is_dir():
             return real
         for folder, _, names in os.walk(real):
             (place := mirror / os.path.relpath(folder, real)).mkdir(exist_ok=True)
@@ -122,7 +119,10 @@ class _Headers:
         return str(mirror)
 
     def _place(self, options: dict[str, Any]) -> Path:
-        return self._folder / "hub" / str(options.get("repo_type") or "model") / options["repo_id"]
+        """Each revision has files of its own."""
+        kind, revision = options.get("repo_type") or "model", options.get("revision") or "main"
+        parts = options.get("endpoint") or "hub", kind, options["repo_id"], revision
+        return self._folder.joinpath(*(quote(part, safe="") for part in parts))
 
 
 def _by_name(function: Call, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

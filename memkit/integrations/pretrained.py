@@ -19,7 +19,7 @@ from memkit.integrations import (
     Process,
 )
 from memkit.integrations.hub import NoHeader
-from memkit.integrations.stand_ins import new_folder, write_checkpoint
+from memkit.integrations.weight_files import new_folder, outline_for, write_with_holes
 from memkit.records.caveats import Caveat, CaveatKind
 
 PURPOSE = "notices layers that spill to the CPU, and does without weights"
@@ -96,7 +96,8 @@ def _load_without_weights(
                 folder = _download_config(str(source), kwargs)
         whole = _without_weights(folder, command.stand_ins)
         with torch.device("meta"):  # weights in the shapes that its config implies
-            write_checkpoint(whole, layout.stem, layout.saved_tensors(kind, folder, kwargs))
+            tensors = layout.saved_tensors(kind, folder, kwargs)
+        write_with_holes(whole / f"{layout.stem}.safetensors", outline_for(tensors))
         command.note_unread_file()
         options = {key: value for key, value in kwargs.items() if key not in _FILE_OPTIONS}
         loaded = load(str(whole), *args, **options)
@@ -109,7 +110,7 @@ def _without_weights(folder: Path, stand_ins: Path) -> Path:
     if json.loads((folder / "config.json").read_bytes()).get("quantization_config"):
         raise UnsupportedError(
             f"{folder} is a quantized model without its weights, whose layout a config does "
-            "not give; load it by its name on the hub, or put its safetensors files there"
+            "not give; load it by its name on the hub, or get the folder with `memkit stand-ins`"
         )
     copy = new_folder(stand_ins)
     for file in folder.iterdir():

@@ -10,7 +10,7 @@ from memkit.integrations import (
     NullCommand,
     Process,
 )
-from memkit.integrations.stand_ins import copy_as_stand_in, new_folder
+from memkit.integrations.weight_files import new_folder, outline_on_disk, write_with_holes
 
 OPEN = Patch("leaves a model's large weights unread", "safetensors.safe_open", is_required=False)
 SAVE = Patch("diverts made-up checkpoints", "safetensors.torch.save_file")
@@ -46,9 +46,10 @@ class _Opener:
             key = status.st_ino, status.st_size, status.st_mtime_ns
             if key not in self._stand_ins:
                 target = new_folder(self._folder) / source.name
-                is_written = copy_as_stand_in(source, target)
-                self._stand_ins[key] = str(target if is_written else source)
-                if is_written:
+                outline = outline_on_disk(source)
+                self._stand_ins[key] = str(target if outline else source)
+                if outline:
+                    write_with_holes(target, outline)
                     self._command.note_unread_file()
             filename = self._stand_ins[key]
         return open_file(filename, *args, **kwargs)

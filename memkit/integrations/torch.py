@@ -4,6 +4,7 @@ from memkit.compat import patches
 from memkit.compat.patching import Patch
 from memkit.integrations import (
     Cache,
+    Flops,
     Hint,
     Holds,
     Launcher,
@@ -32,6 +33,18 @@ LIBRARY = Library(
         Cache("", "{TORCH_HOME}/hub", Holds.DOWNLOADS),
         Cache("TORCHINDUCTOR_CACHE_DIR", "{TMPDIR}/torchinductor_{USER}", Holds.KERNELS),
     ),
+    flops={r"aten::_(flash|efficient)_attention_(for|back)ward": Flops.ATTENTION},
+    attention={
+        r"aten::_scaled_dot_product_flash_attention\w*": "SDPA flash",
+        r"aten::_scaled_dot_product_efficient_attention\w*": "SDPA memory-efficient",
+        r"aten::_scaled_dot_product_cudnn_attention\w*": "SDPA cuDNN",
+        r"aten::_scaled_dot_product_attention_math\w*": "SDPA math",
+        r"aten::_flash_attention_forward\w*": "torch's flash",
+        r"aten::_efficient_attention_forward": "torch's memory-efficient",
+        r"aten::_cudnn_attention_forward": "torch's cuDNN",
+        r"aten::_(native_multi_head_attention|transformer_encoder_layer_fwd)": "torch's fast path",
+        r"triton:kernel:\w*flex_(attention|decoding)\w*": "FlexAttention",
+    },
     wrappers=("DistributedDataParallel",),
     steady_optimizers=("torch.optim.",),
     parallelism={

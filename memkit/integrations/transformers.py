@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -62,6 +63,7 @@ LIBRARY = Library(
     tested="5.24 to 5.27",
     patches=(LOAD_MODEL, WARM_UP, SETTINGS, *trainer.PATCHES, USE_KERNELS),
     install=_install,
+    only_glances=True,
     hints=(
         Hint(
             (r"hub_kernels\.py", r"get_kernel"),
@@ -137,11 +139,20 @@ def _saved_tensors(kind: Any, folder: Path, options: dict[str, Any]) -> dict[str
                 setattr(config, name, value)
     # The file's own, since the loader's arguments may have changed the config's.
     saved = json.loads((folder / "config.json").read_bytes())
-    dtype = getattr(torch, saved.get("dtype") or saved.get("torch_dtype") or "float32")
+    dtype = getattr(torch, next(_dtypes_in(saved), "float32"))
     model = kind(config)
     model.tie_weights()
     tensors = revert_weight_conversion(model, _untied(model))
     return {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def _dtypes_in(config: dict[str, Any]) -> Iterator[str]:
+    """A model of several parts may state it only for those. The language model's comes first."""
+    stated = (config.get(key) for key in ("dtype", "torch_dtype"))
+    yield from (name.removeprefix("torch.") for name in stated if isinstance(name, str))
+    parts = [key for key in config if key.endswith(("_config", "coder")) and "quantiz" not in key]
+    for key in sorted(parts, key=lambda key: not re.match("text|llm|language|decoder", key)):
+        yield from _dtypes_in(config[key]) if isinstance(config[key], dict) else ()
 
 
 def _untied(model: Any) -> dict[str, Any]:

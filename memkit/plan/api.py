@@ -76,12 +76,19 @@ def fit(
         sets_allowances_aside=True,
         keeps_files=False,
         checks_other_ranks=False,
+        tries_extensions=False,
     )
-    whole = replace(schedule, warmup=0 if steps else 1, steps=steps, checks_other_ranks=True)
+    whole = replace(
+        schedule,
+        warmup=0 if steps else 1,
+        steps=steps,
+        checks_other_ranks=True,
+        tries_extensions=True,
+    )
     say = _say if progress else None
     with tempfile.TemporaryDirectory(prefix="memkit-") as folder:
         if isinstance(target, Case):
-            case = replace(target, batch=scale.batch, seq=scale.seq)
+            case = replace(target, batch=scale.batch, seq=seq or target.seq)
             subject = subjects.of_a_case(
                 case, hardware, scale, choices, file and Path(folder), timeout, say or _keep_quiet
             )

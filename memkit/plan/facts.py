@@ -12,8 +12,8 @@ from memkit.backends.selection import Backend
 from memkit.catalog.models import find_preset, is_a_function, is_a_preset, is_from_hub
 from memkit.common.errors import WorkloadError
 from memkit.integrations import transformers
-from memkit.integrations.transformers import checkpointing_method
-from memkit.records.case import Case
+from memkit.integrations.transformers import checkpointing_method, weight_initializer
+from memkit.records.case import Built, Case
 from memkit.records.measurement import headline
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import Run, Schedule
@@ -22,7 +22,7 @@ from memkit.worker.protocol import Loop
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """The first four count parameters. The last three are for models of transformers."""
+    """The first four count parameters. `task` is for models of transformers."""
 
     total: int
     in_layers: int = 0  # those that can be quantized or offloaded
@@ -33,10 +33,10 @@ class ModelFacts:
     task: str | None = None  # as in AutoModelFor...
     has_conv1d: bool = False
     checkpointing_method: str = "gradient_checkpointing_enable"
-
-    @property
-    def takes_tokens(self) -> bool:
-        return self.task != "ImageClassification"
+    built: Built | None = None
+    seq: int | None = None  # the Case's, or else the model's default
+    takes_tokens: bool = True
+    adapts_attention_alone: bool = False
 
 
 def learn_facts(case: Case, backend: Backend, timeout: float | None) -> ModelFacts:
@@ -44,7 +44,7 @@ def learn_facts(case: Case, backend: Backend, timeout: float | None) -> ModelFac
     with tempfile.TemporaryDirectory(prefix="memkit-") as folder:
         file = Path(folder, "facts")
         workload = pickle_workload(functools.partial(_writing_facts, case, file))
-        loop = Loop(workload, warmup=0, steps=1, preloads=preloads)
+        loop = Loop(workload, warmup=0, steps=1, preloads=preloads, builds=case.model)
         schedule = Schedule(timeout=timeout, attribute=False, explain_oom=False)
         result = Run(loop, schedule).start(backend).result(quiet=True)
         if result.status != "ok":
@@ -59,9 +59,10 @@ def _writing_facts(case: Case, file: Path, device: object) -> Callable[[], None]
 
     from memkit.techniques.experts import expert_modules, stacks_of
     from memkit.techniques.lora import stack_rank
-    from memkit.workloads.cases import find_family
+    from memkit.workloads.cases import family_of
 
-    model = find_family(case, torch.float32).model
+    family = family_of(case.model)(case, torch.float32)
+    model, built = family.model, family.describe()
     layers = [
         m for m in model.modules() if type(m).__name__.endswith(("Linear", "Conv1D", "Conv2d"))
     ]
@@ -77,6 +78,10 @@ def _writing_facts(case: Case, file: Path, device: object) -> Callable[[], None]
         in_experts=sum(stack.numel() for _, stack in stacks),
         in_experts_lora=sum(stack_rank(n, 1) * len(s) * sum(s.shape[1:]) for n, s in stacks),
         stacks=tuple(dict.fromkeys(name for name, _ in stacks)),
+        built=built,
+        seq=family.case.seq,
+        takes_tokens=not (built.sample or "").endswith("pixels"),
+        adapts_attention_alone=family.without_lora() != family.head,
         **_by_family(case, model),
     )
     file.write_bytes(pickle.dumps(facts))
@@ -89,11 +94,10 @@ def _by_family(case: Case, model: Any) -> dict[str, Any]:
     if is_a_preset(case.model):
         preset = find_preset(case.model)
         return {"context": preset.seq if preset.vocabulary else None}
-    if not is_from_hub(case.model):
+    if not (is_from_hub(case.model) and weight_initializer(model)):
         return {}
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return {
-        "context": context if context and context > 0 else None,
+        "context": hub.context_of(model.config),
         "task": hub.task_of(model.config),
         "has_conv1d": any(type(module).__name__ == "Conv1D" for module in model.modules()),
         "checkpointing_method": checkpointing_method(model),

@@ -43,6 +43,15 @@ def check_script(file: Path, case: Case) -> None:
         raise UnsupportedError(f"the script needs more packages: `pip install {' '.join(missing)}`")
 
 
+def check_task(case: Case, facts: ModelFacts) -> None:
+    if facts.task in (None, "SpeechSeq2Seq"):
+        raise ValueError(
+            f"no script is written for {case.model}, whose library has its own; find that one's "
+            "batch as in `memkit fit --gpu l4 -- train.py --batch-size {batch}`, or leave out "
+            "--script"
+        )
+
+
 def why_no_script(case: Case) -> str | None:
     if case.weights in COUNTER_WEIGHTS:
         return "counter layers discard the pretrained weights, so no script is written for them"

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from memkit.catalog.models import HUB_PREFIX
 from memkit.catalog.optimizers import LEARNING_RATE, find_recipe
 from memkit.plan.facts import ModelFacts
 from memkit.records.case import COUNTER_WEIGHTS, DTYPES, QUANTIZED_WEIGHTS, Case
@@ -39,7 +38,7 @@ def optimizer_settings(settings: Mapping[str, object]) -> str:
 
 
 def _model_lines(case: Case, facts: ModelFacts) -> list[str]:
-    from_hub = case.model.startswith(HUB_PREFIX)
+    from_hub = facts.task is not None
     head = ", ignore=head" if from_hub else ""
     dtype = f"torch.{DTYPES[case.dtype].weights}"
     lines = [f"model.to({dtype})"]
@@ -59,6 +58,12 @@ def _model_lines(case: Case, facts: ModelFacts) -> list[str]:
         lines.append(f"techniques.apply_counter_layers(model, techniques.{kind}{head})")
     offload = f'techniques.apply_offload(model, "cuda", {case.offload:g})'
     lines.append(offload if case.offload else 'model.to("cuda")')
+    if case.lora_rank and facts.adapts_attention_alone:
+        lines.append(
+            "linear = [pair for pair in model.named_modules() if hasattr(pair[1], 'in_features')]"
+        )
+        lines.append('others = [layer for name, layer in linear if ".to_" not in name]')
+        head = ", ignore=others"
     if case.lora_rank:
         lines.append(f"techniques.apply_lora(model, rank={case.lora_rank}{head})")
     if case.checkpointing:

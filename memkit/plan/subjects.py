@@ -61,8 +61,10 @@ def of_a_case(
     say(f"counting the parameters of {case.model}")
     facts = learn_facts(case, hardware[0].backend, timeout)
     if scale.largest == "seq" and not facts.takes_tokens:
-        raise ValueError(f"{case.model} takes images of one size; search for its largest batch")
-    scale = replace(scale, context=facts.context)
+        raise ValueError(f"{case.model} takes images; search for its largest batch")
+    if script_folder:
+        scripts.check_task(case, facts)
+    case, scale = replace(case, seq=facts.seq), replace(scale, seq=facts.seq, context=facts.context)
     cases, notes = _candidates(case, hardware, choices, objection, bool(facts.in_experts))
 
     def need(search: Search) -> int:
@@ -78,7 +80,7 @@ def of_a_case(
     searches = [search(each, found) for each in cases for found in cases[each]]
     may_fit = [s for s in searches if need(s) <= s.hardware.card.memory - s.hardware.card.context]
     say(
-        f"{facts.total:,} parameters; {len(searches) - len(may_fit)} of {len(searches)} "
+        f"{facts.built}; {len(searches) - len(may_fit)} of {len(searches)} "
         "configurations exceed the card with weights, gradients and optimizer state alone"
     )
     most = searches[-1].hardware

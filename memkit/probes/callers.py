@@ -1,6 +1,7 @@
 """Finds the line that is responsible for what is running: the user's own, where there is one."""
 
 import functools
+import importlib.metadata
 import os
 import sys
 import sysconfig
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 # Whose code a file is. The higher, the more its frames say about who is responsible.
-MACHINERY, LIBRARY, USER = 0, 1, 2
+MACHINERY, LIBRARY, TRAINER, USER = range(4)  # a trainer is the library that is run as a program
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
@@ -33,9 +34,30 @@ class Site(NamedTuple):
 
 
 @functools.cache
+def _program() -> tuple[str | None, str | None]:
+    """The console script that this process runs, and the package that is its program."""
+    script = getattr(sys.modules["__main__"], "__file__", None) or ""
+    words = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]  # up to the program's own
+    if words[-2:-1] == ["-m"]:
+        return None, words[-1].partition(".")[0]
+    if _INSTALLED in script:
+        return None, script.rpartition(_INSTALLED)[2].partition(os.sep)[0]
+    if os.path.basename(os.path.dirname(script)) in ("bin", "Scripts"):
+        name = os.path.basename(script)
+        for entry in importlib.metadata.entry_points(group="console_scripts", name=name):
+            return script, entry.module.partition(".")[0]
+    return None, None
+
+
+@functools.cache
 def authorship(file: str) -> int:
+    script, package = _program()
+    if file == script:
+        return MACHINERY
     if file.startswith((_PACKAGE, _TORCH)):
         return LIBRARY if file.startswith((*_OWN_WORKLOADS, *_TORCH_CALLERS)) else MACHINERY
+    if f"{_INSTALLED}{package}{os.sep}" in file:
+        return TRAINER
     if _INSTALLED in file or file == "<string>":
         return LIBRARY
     generated = any(mark in file for mark in _GENERATED)
@@ -47,22 +69,23 @@ def is_memkit_machinery(file: str) -> bool:
 
 
 def running_site() -> Site | None:
-    """This thread's innermost line of the user's, or else a library's."""
+    """This thread's innermost line of the user's, or else the trainer's, or else a library's."""
     return running_sites()[0]
 
 
 def running_sites() -> tuple[Site | None, Site | None]:
     """That line, and the library's line that it has led to, if any."""
     frame: FrameType | None = sys._getframe(1)
-    inner = None
+    inner = trainers = None
     while frame is not None:  # runs for every autograd node, so it builds little on the way
         if rank := authorship(frame.f_code.co_filename):
             if rank == USER:
                 break
             inner = inner or frame
+            trainers = trainers or (frame if rank == TRAINER else None)
         frame = frame.f_back
     library = _site_of(inner)
-    return _site_of(frame) or library, library
+    return _site_of(frame or trainers) or library, library
 
 
 def _site_of(frame: FrameType | None) -> Site | None:
@@ -71,13 +94,14 @@ def _site_of(frame: FrameType | None) -> Site | None:
 
 def recorded_sites(frames: Iterable[Mapping[str, Any]]) -> tuple[Site | None, Site | None]:
     """`running_sites` for a stack that the allocator has recorded."""
-    library = None
+    innermost: dict[int, Site] = {}
     for frame in frames:
-        if rank := authorship(frame["filename"]):
+        if (rank := authorship(frame["filename"])) and rank not in innermost:
+            innermost[rank] = Site(frame["filename"], frame["line"], frame["name"])
             if rank == USER:
-                return Site(frame["filename"], frame["line"], frame["name"]), library
-            library = library or Site(frame["filename"], frame["line"], frame["name"])
-    return library, library
+                break
+    library = next((site for rank, site in innermost.items() if rank != USER), None)
+    return innermost[max(innermost)] if innermost else None, library
 
 
 def short_path(file: str) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from memkit.catalog.models import find_preset, is_a_preset, model_key
+from memkit.catalog.models import find_preset, is_a_preset, is_from_hub, model_key
 from memkit.catalog.optimizers import find_recipe, optimizer_key
 from memkit.common.errors import check_count, check_fraction
 from memkit.common.words import choose, parse_count
@@ -46,6 +46,22 @@ _WEIGHTS_NAMES = {"none": "dense", "4bit": "nf4", "fp8": "float8"}
 _PARALLELISM_NAMES = {"fsdp": "fsdp2", "tensor": "tp", "tensor-parallel": "tp"}
 
 
+@dataclass(frozen=True)
+class Built:
+    """The model that a Case's name stood for."""
+
+    name: str  # of its class
+    parameters: int
+    sample: str | None = None  # one input, as in "224x224 pixels", unless it is `seq` tokens alone
+    frozen: tuple[str, ...] = ()  # other models that each step calls
+    frozen_parameters: int = 0
+
+    def __str__(self) -> str:
+        text = f"{self.name}, {self.parameters:,} parameters"
+        beside = f"; frozen beside it: {', '.join(self.frozen)}, {self.frozen_parameters:,}"
+        return text + beside if self.frozen else text
+
+
 def dtype_key(text: str) -> str:
     return choose("dtype", text.strip().removeprefix("torch."), DTYPES, _DTYPE_NAMES)
 
@@ -76,6 +92,7 @@ class Case:
     seq: int | None = None
     world_size: int = 1
     parallelism: str = "ddp"
+    resolution: int | None = None  # the side of an image, for a model that takes those
 
     def __post_init__(self) -> None:
         if str(self.dtype).startswith("torch."):  # the dtype itself, not its name
@@ -90,12 +107,14 @@ class Case:
             if not isinstance(value := getattr(self, name), str):
                 raise TypeError(_why_not_a_name(name, value))
             object.__setattr__(self, name, to_key(value))
-        for name in ("lora_rank", "batch", "seq"):
+        for name in ("lora_rank", "batch", "seq", "resolution"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, parse_count(value))
             if value is not None:
                 check_count(name, getattr(self, name))
         preset = find_preset(self.model) if is_a_preset(self.model) else None
+        if self.resolution and not is_from_hub(self.model):
+            raise ValueError(f"{self.model} takes a batch and a seq, and has no resolution")
         if not isinstance(self.checkpointing, bool):
             raise TypeError(f"checkpointing must be True or False, not {self.checkpointing!r}")
         check_count("world_size", self.world_size)
@@ -121,6 +140,12 @@ def with_input_size(case: Case) -> Case:
         preset = find_preset(case.model)
         batch, seq = preset.batch, preset.seq
     return replace(case, batch=case.batch or batch, seq=case.seq or seq)
+
+
+def describe_input(case: Case, built: Built | None) -> str:
+    if built and built.sample:
+        return f"batch {case.batch} of {built.sample}"
+    return f"{case.batch}x{case.seq} tokens"
 
 
 def techniques_of(case: Case) -> list[str]:

@@ -100,7 +100,11 @@ class CaveatKind(StrEnum):
     ABSENT_RANK = "absent-rank"
     """A rank that would have sent objects did not run. Add it to `--ranks`."""
     EXTENSION = "extension"
-    """The script failed for want of a compiled extension. The message names a substitute."""
+    """The script failed for want of a compiled extension. The message says what to do."""
+    WITHOUT_EXTENSION = "without-extension"
+    """The job would use a package that is not installed here. If it will have it, pass `--with`."""
+    PARTIAL_STAND_IN = "partial-stand-in"
+    """The job wanted a part of a package that its stand-in lacks. Install its wheel."""
     HUB_KERNELS = "hub-kernels"
     """transformers could not fetch its kernels, so torch's ran. Measure with the hub in reach."""
     SET_ASIDE = "set-aside"
@@ -117,6 +121,8 @@ class CaveatKind(StrEnum):
     """One rank ran, on a fake process group. Go by the headroom, which allows for NCCL."""
     OTHER_SIZE = "other-size", Effect.NONE
     """The card's name has a smaller size too, and the message has the verdict for that."""
+    STAND_IN = "stand-in", Effect.NONE
+    """memkit stood in for an extension. The GPU machine needs what the message names."""
     MISSED_PATCH = "missed-patch", Effect.NONE
     """A library lacks a function that memkit patches. Install a release that memkit has tested."""
     OPAQUE_WORK = "opaque-work", Effect.NONE

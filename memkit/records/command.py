@@ -9,8 +9,14 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from memkit.common.errors import check_count
+from memkit.common.words import choose
 
 ANY_HOST = "all"
+EXTENSIONS = ("flash-attn", "flash-attn-3", "xformers")
+_OTHER_NAMES = {
+    **dict.fromkeys(("flash-attention", "flash-attention-2", "flash-attn-2", "fa2"), "flash-attn"),
+    **dict.fromkeys(("flash-attention-3", "fa3"), "flash-attn-3"),
+}
 Word = str | os.PathLike[str]
 
 
@@ -26,6 +32,7 @@ class Command:
     allow_network: Sequence[str] = ()
     real_weights: bool = False
     every_step: bool = False
+    extensions: Sequence[str] = ()  # that the GPU machine has
 
     def __post_init__(self) -> None:
         if isinstance(self.words, str):
@@ -42,6 +49,7 @@ class Command:
         # As tuples of text, so that equal commands are equal and can be hashed.
         object.__setattr__(self, "words", tuple(map(_as_text, self.words)))
         object.__setattr__(self, "allow_writes", tuple(map(_as_text, folders)))
+        object.__setattr__(self, "extensions", _extension_names(self.extensions))
         if self.ranks is not None and self.ranks != "all":
             object.__setattr__(self, "ranks", self._sorted_ranks(self.ranks))
 
@@ -58,6 +66,13 @@ class Command:
 
     def __str__(self) -> str:
         return shlex.join(map(str, self.words))
+
+
+def _extension_names(given: str | Sequence[str]) -> tuple[str, ...]:
+    words = " ".join([given] if isinstance(given, str) else given).replace(",", " ").split()
+    # As pip takes them, with a version.
+    names = (choose("extension", re.split("[=<>~]", w)[0], EXTENSIONS, _OTHER_NAMES) for w in words)
+    return tuple(sorted(set(names)))
 
 
 def _as_text(word: object) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from memkit.common.sizes import format_bytes
 from memkit.records.advice import Advice
 from memkit.records.attribution import AtOom, Attribution, Finding
-from memkit.records.case import Case
+from memkit.records.case import Built, Case
 from memkit.records.caveats import Caveat, CaveatKind, Effect
 from memkit.records.work import Work
 
@@ -146,8 +146,9 @@ class OtherMemory:
 
 @dataclass(frozen=True, kw_only=True)
 class Observed:
-    """What a command's steps were."""
+    """What a workload's steps were. A Case says that itself, but for `attention`."""
 
+    attention: tuple[str, ...] | None = None  # the kernels that ran; None if work was not counted
     inputs: tuple[str, ...] = ()  # of the model, the largest first, as in "int64[8, 512]"
     largest_input: tuple[TensorShape, ...] = ()  # the tensors of the first of those
     shapes_varied: bool = False  # between steps
@@ -167,6 +168,7 @@ class Measurement:
     status: Status
     message: str | None = None
     case: Case | None = None
+    built: Built | None = None
     coverage: Coverage | None = None
     peak_step: PeakStep | None = None
     environment: Environment

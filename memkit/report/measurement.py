@@ -7,7 +7,7 @@ from typing import NamedTuple
 from memkit.common.sizes import MIB, format_bytes
 from memkit.common.words import printable
 from memkit.records.attribution import Alive, Attribution, Finding, LargeTensors, Line, kind_name
-from memkit.records.case import Case, techniques_of
+from memkit.records.case import Built, Case, describe_input, techniques_of
 from memkit.records.caveats import CaveatKind
 from memkit.records.measurement import Measurement, short_message
 from memkit.records.work import format_flops
@@ -59,8 +59,21 @@ def figure_rows(result: Measurement) -> list[tuple[str, str]]:
     if result.headroom is not None:
         rows.append(("headroom", _headroom_text(result, result.headroom)))
     rows += _cost_rows(result)
-    if result.observed is not None and (seen := _observed_text(result)):
-        rows.append(("observed", seen))
+    return [*rows, *_observed_rows(result)]
+
+
+def _observed_rows(result: Measurement) -> list[tuple[str, str]]:
+    if result.observed is None:
+        return []
+    rows = (
+        [("built", str(result.built))]
+        if result.built
+        else []
+        if result.case
+        else [("observed", _observed_text(result))]
+    )
+    if kernels := result.observed.attention:
+        rows.append(("attention", ", ".join(kernels)))
     return rows
 
 
@@ -155,9 +168,7 @@ def _oom_rows(result: Measurement) -> list[tuple[str, str]]:
         smallest = f"{result.smallest_gpu}, on which it ran" if result.smallest_gpu else None
         if not result.has_caveat(CaveatKind.NO_SMALLEST_CARD):
             rows.append(("smallest card", smallest or "it ran on none that `memkit gpus` lists"))
-    if result.observed is not None:
-        rows.append(("observed", _observed_text(result)))
-    return rows
+    return [*rows, *_observed_rows(result)]
 
 
 def _card(result: Measurement) -> str:
@@ -266,23 +277,23 @@ def names_of(results: Sequence[Measurement]) -> tuple[str, list[str]]:
     """What all of them share, and a name for each of what is its own."""
     if not all(result.case for result in results):
         names = [
-            ", ".join(_facets(r.case)) if r.case else f"workload {i}"
+            ", ".join(_facets(r.case, r.built)) if r.case else f"workload {i}"
             for i, r in enumerate(results, 1)
         ]
         return "workloads" if len(results) > 1 else "workload", names
-    facets = [_facets(result.case) for result in results if result.case]
+    facets = [_facets(result.case, result.built) for result in results if result.case]
     shared = [facet for facet in facets[0] if all(facet in each for each in facets)]
     own = [", ".join(facet for facet in each if facet not in shared) for each in facets]
     return ", ".join(shared) or "cases", [name or "plain" for name in own]
 
 
-def _facets(case: Case) -> list[str]:
+def _facets(case: Case, built: Built | None) -> list[str]:
     return [
         case.model,
         case.optimizer,
         case.dtype,
         *techniques_of(case),
-        f"{case.batch}x{case.seq} tokens",
+        describe_input(case, built),
     ]
 
 

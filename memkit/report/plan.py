@@ -25,6 +25,8 @@ def plan_title(plan: Plan) -> str:
     subject = ""
     if result and (case := result.case):
         size = f"batch {case.batch}" if plan.largest == "seq" else f"{case.seq} tokens"
+        if result.built and result.built.sample and plan.largest != "seq":
+            size = result.built.sample
         subject = f": {case.model}, {size}"
     if plan and plan.compares_hardware:
         return printable(f"Where it fits{subject}")

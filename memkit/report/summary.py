@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from memkit.backends.capabilities import capabilities_of
 from memkit.common.sizes import format_bytes
-from memkit.records.case import Case, describe_case, techniques_of
+from memkit.records.case import Built, Case, describe_case, describe_input, techniques_of
 from memkit.records.measurement import Environment, Measurement
 from memkit.report import tradeoffs
 from memkit.report.measurement import outcome_text, size_text
@@ -27,11 +27,11 @@ def render_summary(results: Mapping[str, Measurement]) -> str:
 def render_matrix(results: Sequence[Measurement]) -> str:
     """Cases of one model on one backend: a table for each input, with all dtypes together."""
     cases = [result.case for result in results if result.case]
-    jobs = [_job(case) for case in cases]
+    jobs = [_job(result) for result in results]
     has_several = len(set(jobs)) > 1
     named, tables = {}, defaultdict[str, dict[str, Measurement]](dict)
     for case, job, result in zip(cases, jobs, results, strict=True):
-        name = describe_case(case) + (f", {case.batch}x{case.seq}" if has_several else "")
+        name = describe_case(case) + (f", {_input(result)}" if has_several else "")
         named[name] = tables[job][name] = result
     parts = [
         _case_table(
@@ -42,9 +42,16 @@ def render_matrix(results: Sequence[Measurement]) -> str:
     return "\n\n".join([*parts, wrap("\n".join(_notes(named, results[0].environment)))])
 
 
-def _job(case: Case) -> str:
+def _input(result: Measurement) -> str:
+    assert result.case is not None
+    return describe_input(result.case, result.built)
+
+
+def _job(result: Measurement) -> str:
+    case = result.case
+    assert case is not None
     ranks = f" on each of {case.world_size} ranks" if case.world_size > 1 else ""
-    return f"{case.model}, {case.batch}x{case.seq} tokens{ranks}"
+    return f"{case.model}, {_input(result)}{ranks}"
 
 
 def _render_backend(results: Mapping[str, Measurement]) -> str:
@@ -53,7 +60,7 @@ def _render_backend(results: Mapping[str, Measurement]) -> str:
     others = {}
     for name, result in results.items():
         if result.case:
-            by_subject[_subject(result.case)][name] = result
+            by_subject[_subject(result.case, result.built)][name] = result
         else:
             others[name] = result
     parts = [_case_table(title, alike, _row_names(alike)) for title, alike in by_subject.items()]
@@ -62,10 +69,10 @@ def _render_backend(results: Mapping[str, Measurement]) -> str:
     return "\n\n".join([*parts, wrap("\n".join(_notes(results, environment)))])
 
 
-def _subject(case: Case) -> str:
+def _subject(case: Case, built: Built | None) -> str:
     """LoRA trains other parameters, so its cases stand apart, with all dtypes together."""
     training = f"LoRA of rank {case.lora_rank}" if case.lora_rank else case.dtype
-    return f"{case.model}, {training}, {case.batch}x{case.seq} tokens"
+    return f"{case.model}, {training}, {describe_input(case, built)}"
 
 
 def _by_peak(results: Mapping[str, Measurement]) -> list[str]:
@@ -89,7 +96,9 @@ def _case_table(subject: str, results: dict[str, Measurement], names: Mapping[st
         rows.append([name, *_figures(result, base), *map(size_text, sizes)])
     header = ["case", *_figure_names(results), "steady", "pinned", "unified"]
     table = render_table(f"{subject} ({environment.label})", header, rows)
-    return table + "\n" + wrap(f"base: {names[baseline]}") if baseline else table
+    built = next((result.built for result in results.values() if result.built), None)
+    below = [f"built: {built}" if built else None, f"base: {names[baseline]}" if baseline else None]
+    return "\n".join([table, *(wrap(line) for line in below if line)])
 
 
 def _row_names(results: Mapping[str, Measurement]) -> dict[str, str]:
@@ -169,7 +178,9 @@ def _notes(results: Mapping[str, Measurement], environment: Environment) -> list
             f"{tradeoffs.UNBEATEN_MARK}: no row of its table beats it on both memory and time."
         )
     if cases:
-        notes.append("tokens: batch x sequence. +ckpt: checkpointing. +offload: its fraction.")
+        if not all(result.built and result.built.sample for result in cases):
+            notes.append("tokens: batch x sequence.")
+        notes.append("+ckpt: checkpointing. +offload: its fraction.")
     if any(r.steady_peak_allocated not in (None, r.peak_allocated) for r in cases):
         notes.append("steady: the peak after warm-up, where that is lower.")
     if any(result.case and result.case.offload for result in cases):
@@ -178,6 +189,7 @@ def _notes(results: Mapping[str, Measurement], environment: Environment) -> list
         notes.append(
             "unified: paged state, on top of the peak; it moves to the host when VRAM is short."
         )
+    notes += _attention_notes(results)
     outcomes: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name, result in results.items():
         if result.status != "ok":
@@ -189,6 +201,18 @@ def _notes(results: Mapping[str, Measurement], environment: Environment) -> list
         for line in (result.attribution.leaks[:3] if result.attribution else ())
     ]
     return notes + _caveat_notes(results)
+
+
+def _attention_notes(results: Mapping[str, Measurement]) -> list[str]:
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for name, result in results.items():
+        if result.observed and result.observed.attention:
+            names[" and ".join(result.observed.attention)].append(name)
+    if len(names) == 1:
+        return [f"attention: {kernels}." for kernels in names]
+    *rarer, usual = sorted(names, key=lambda kernels: len(names[kernels])) or [""]
+    exceptions = (f"{kernels} in {listed(names[kernels], _MOST_LISTED)}" for kernels in rarer)
+    return [f"attention: {usual}, but {'; '.join(exceptions)}."] if names else []
 
 
 def _outcome(result: Measurement) -> str:

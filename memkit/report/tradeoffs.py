@@ -91,7 +91,7 @@ def comparable_sets(results: Mapping[str, Measurement]) -> list[dict[str, Measur
     sets: defaultdict[object, dict[str, Measurement]] = defaultdict(dict)
     for name, result in results.items():
         if case := result.case:
-            job = case.model, case.batch, case.seq, case.world_size
+            job = case.model, case.batch, case.seq, case.resolution, case.world_size
             sets[benchmark_of(name), result.environment.label, job][name] = result
     return list(sets.values())
 

@@ -19,6 +19,11 @@ from memkit.records.case import Case, with_input_size
 from memkit.records.command import Command
 from memkit.records.measurement import Measurement
 from memkit.run.advice import advise, check_advisable
+from memkit.run.extensions import (
+    caveats_on_absent_extensions,
+    caveats_on_stand_ins,
+    with_needed_extensions,
+)
 from memkit.run.known_cases import with_known_traits
 from memkit.run.launch.command import CommandLauncher
 from memkit.run.launch.fork import ForkLauncher
@@ -50,6 +55,7 @@ class Schedule:
     sets_allowances_aside: bool = False
     advise: bool = False
     checks_other_ranks: bool = True
+    tries_extensions: bool = True  # that a command has looked for, and done without
     keeps_files: bool = True  # for reading, what a command has written
 
     def __post_init__(self) -> None:
@@ -189,8 +195,17 @@ class Run:
         threading.Thread(target=work, name="memkit-run", daemon=True).start()
 
     def _follow_up(self, first: Result) -> Result:
+        asked = self.job
+        if self.job.command:
+            self.job, first = with_needed_extensions(self.job, first, self._start_over)
         job, result = self._with_other_ranks(first)
         result = with_reruns(job, result, self._execute)
+        if asked.command:
+            caveats = [*caveats_on_stand_ins(job, first, asked.command.extensions)]
+            if self._schedule.tries_extensions and self.job.is_sandboxed:
+                result = replace(result, extensions=first.extensions)
+                caveats += caveats_on_absent_extensions(job, result, self._execute)
+            result = replace(result, caveats=(*caveats, *result.caveats))
         if job.command and result.status == "ok":
             result = with_doubt_of_the_rest(job, result)
         if result.status == "ok" and self._is_timed_apart:
@@ -202,6 +217,21 @@ class Run:
             advice = advise(job, result, self._try_all)
             result = replace(result, advice=None if self._is_interrupted else advice)
         return replace(result, held_back=first.held_back)
+
+    def _start_over(self, job: Job) -> Result:
+        """With a stand-in for what the first run has failed without."""
+        assert isinstance(self._launcher, CommandLauncher)
+        if self._probe:
+            self._launcher.end_running()
+            self._probe.result()
+        if self._say:
+            self._say(f"running it again, with {_stand_ins_text(job)}")
+        before, self.job, self._probe = self.job, job, None
+        self._launcher.start_over()
+        try:
+            return self._execute(job, is_announced=False)
+        finally:
+            self.job = before
 
     def _start_probe(self, world_size: int) -> None:
         """Beside the first rank, as soon as it is plain that there are others."""
@@ -238,12 +268,12 @@ class Run:
         ) as threads:
             return list(threads.map(lambda job: run_again(job, self._execute), jobs))
 
-    def _execute(self, job: Job) -> Result:
+    def _execute(self, job: Job, is_announced: bool = True) -> Result:
         assert self._launcher
         with self._pool.lock:
             if self._is_interrupted:
                 return INTERRUPTED
-            if self._say:
+            if self._say and is_announced:
                 self._say(_announcement(job, self.job))
             self.jobs_run += 1
             result = self._pool.submit(Submission(job, self._launcher), urgent=True)
@@ -268,6 +298,8 @@ def launcher_for(job: Job) -> Launcher:
 def _announcement(job: Job, first: Job) -> str:
     if job.changes:
         return f"trying {' and '.join(change.title for change in job.changes)}"
+    if job.command and first.command and job.command.extensions != first.command.extensions:
+        return f"trying it with {_stand_ins_text(job)}"
     if job.backend.gpu_memory == LARGEST_MEMORY:
         return "it does not fit; running it again on a null card without a limit"
     if job.command and job.script.is_plain:
@@ -277,6 +309,10 @@ def _announcement(job: Job, first: Job) -> str:
     if job.command and job.command != first.command and (ranks := job.command.ranks):
         return f"running it on a null {job.backend.gpu_name}, as ranks {', '.join(map(str, ranks))}"
     return f"running it again on a null {job.backend.gpu_name}"
+
+
+def _stand_ins_text(job: Job) -> str:
+    return f"a stand-in for {' and '.join(job.script.command.extensions)}"
 
 
 def _as_work(workload: Workload | Script | Loop, schedule: Schedule) -> Script | Loop:

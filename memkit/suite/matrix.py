@@ -62,6 +62,8 @@ def case_id(case: Case, names_model: bool = True, names_input: bool = True) -> s
     if names_input:
         sized = with_input_size(case)
         words.append(f"{sized.batch}x{sized.seq}")
+    if case.resolution:
+        words.append(f"{case.resolution}px")
     return "-".join(words)
 
 

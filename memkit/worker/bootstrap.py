@@ -36,6 +36,10 @@ def join_job() -> None:
         folder.note_world_size(ranks.announced_world_size())
     if ranks.wants_seeds():
         _seed()
+    if folder.offer.exists() and sys.version_info >= _OLDEST_PYTHON:
+        from memkit.worker.extensions import provide_extensions
+
+        provide_extensions(folder, read_pickle(folder.offer))
     atexit.register(_report_an_early_error, folder)
     after_import("torch", lambda: _open_session(folder))
 

@@ -20,7 +20,7 @@ from memkit.probes.observer import Observer
 from memkit.records.case import Case
 from memkit.worker.protocol import Loop
 from memkit.worker.session import Session
-from memkit.workloads.cases import build_step
+from memkit.workloads.cases import build_step, family_of
 
 Step = Callable[[], object]
 Metrics = dict[str, float | None]
@@ -99,10 +99,18 @@ def _time_steps(session: Session, loop: Loop) -> None:
 
 
 def _set_up(workload: Any, session: Session) -> Step:
-    device, on_null = session.device, session.function_on_null
+    on_null = session.function_on_null
     is_users = not isinstance(workload, Case) or is_a_function(workload.model)
     if is_users:
         session.guard_users_code()
+    model = workload.model if isinstance(workload, Case) else session.job.loop.builds
+    is_on_host = model is not None and family_of(model).is_built_on_host
+    with on_null.building_on_host() if on_null and is_on_host else nullcontext():
+        return _make_step(workload, session)
+
+
+def _make_step(workload: Any, session: Session) -> Step:
+    device, on_null = session.device, session.function_on_null
     if isinstance(workload, Case):
         if workload.world_size > 1:
             session.play_lone_rank()
@@ -110,8 +118,7 @@ def _set_up(workload: Any, session: Session) -> Step:
         is_spared = workload.lora_rank or find_recipe(workload.optimizer).compiled
         if on_null and workload.offload and not is_spared:
             skip_arithmetic_of_host_optimizers(session.events)
-        with on_null.building_users_model() if on_null and is_users else nullcontext():
-            return build_step(workload, device.torch_device)
+        return build_step(workload, device.torch_device, session.note_model)
     step: Step = workload(device.torch_device)
     if not callable(step):
         raise TypeError(

@@ -38,17 +38,17 @@ _ZEROS_ON_THE_HOST = (
 class FunctionOnNull:
     """A Case or a function. Both were written for memkit, so only their checkpoints are guarded."""
 
-    def __init__(self, device: NullDevice, folder: JobFolder) -> None:
-        self._device = device
+    def __init__(self, device: NullDevice, events: Events, folder: JobFolder) -> None:
+        self._device, self._events = device, events
         self._host_weights: HostWeights | None = None
         self.checkpoints = CheckpointGuard(device.log, folder.path)
         take_the_cards()
 
     @contextmanager
-    def building_users_model(self) -> Iterator[None]:
+    def building_on_host(self) -> Iterator[None]:
         """Around the set-up of a Case whose model an ordinary constructor makes, on the host."""
         self._host_weights = self._host_weights or HostWeights(
-            self._device.runtime, self._note_zeros
+            self._device.runtime, self._events, self._note_zeros
         )
         yield
         # Or the constructor's copy would hide what offload costs.
@@ -67,7 +67,8 @@ class CommandOnNull:
         self.stand_ins = None if real_weights else folder.stand_ins
         self._has_skipped_a_file = self._has_made_up_weights = False
         self._mapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._host = None if real_weights else HostWeights(device.runtime, self._note_zeros)
+        self._host = None if real_weights else HostWeights(device.runtime, events, self._note_zeros)
+        self._log.on_stand_in_file = self.note_unread_file
         self._log.on_download = self._note_weights
         patches.ZIP_CHECKSUMS.apply(self._wants_checksums)
         adapt_launchers()
@@ -84,6 +85,8 @@ class CommandOnNull:
 
     def note_unread_file(self) -> None:
         self._has_skipped_a_file = True
+        if self._host:
+            self._host.expect_arithmetic()
         self._note_zeros()
 
     def _note_zeros(self) -> None:

@@ -13,10 +13,11 @@ from typing import NamedTuple, cast
 
 from memkit.backends.installed import installed_torch
 from memkit.backends.selection import Backend
+from memkit.common.extensions import Interest
 from memkit.common.sizes import format_bytes
 from memkit.records.advice import Advice, Application, Change
 from memkit.records.attribution import AtOom, Attribution, Finding
-from memkit.records.case import Case
+from memkit.records.case import Built, Case
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.command import Command
 from memkit.records.measurement import (
@@ -75,6 +76,7 @@ class Loop:
     expects_reads: bool = True  # its steps may read a value from the device
     # Slow start-up work that a server can do once: modules to import, and "module:function"s.
     preloads: tuple[str, ...] = ()
+    builds: str | None = None  # the model of a Case, if the workload is a function that does that
     case: Case | None = None  # the workload, if it is one
 
 
@@ -167,6 +169,8 @@ class Result:
     versions: Mapping[str, str] | None = None  # of the packages that it has imported
     python: str | None = None
     applications: tuple[Application, ...] = ()  # of the job's changes
+    built: Built | None = None  # for a Case
+    case: Case | None = None  # with the size of input that its model has chosen
     # Of a process under a command:
     pid: int = 0
     rank: int | None = None
@@ -186,6 +190,7 @@ class Result:
     cards: tuple[CardUse, ...] = ()
     lifetime: tuple[float, float] = (0, 0)  # of its use of the device
     # Added by the caller:
+    extensions: tuple[tuple[str, Interest, str], ...] = ()  # see `JobFolder.extensions`
     contexts: int = 1  # on the fullest card
     ranks: tuple[Result, ...] = ()  # of a command: those that ran, in their order
     held_back: HeldBack | None = None

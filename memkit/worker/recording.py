@@ -12,7 +12,7 @@ from memkit.probes.allocator import ledger_for
 from memkit.probes.attribution.garbage import CollectionWatch
 from memkit.probes.attribution.origins import forward_origin
 from memkit.probes.attribution.recorder import AttributionRecorder
-from memkit.probes.callers import USER, authorship, running_sites
+from memkit.probes.callers import TRAINER, authorship, running_sites
 from memkit.probes.events import (
     Events,
 )
@@ -112,7 +112,7 @@ class Recording:
         """While the allocator waits to raise its error."""
         site, through = running_sites()
         watch = self.peak_watch
-        if site is None or authorship(site.file) != USER:  # autograd's thread has no such frames
+        if site is None or authorship(site.file) < TRAINER:  # autograd's thread has no such frames
             forward = forward_origin()
             site, through = forward.site or site, through or forward.library_site
         return AtOom(

@@ -35,6 +35,7 @@ from memkit.probes.peak_step import PeakWatch
 from memkit.probes.rss import RssSampler
 from memkit.probes.work.counter import WorkCounter
 from memkit.records.attribution import AtOom, package_of
+from memkit.records.case import Built, Case
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Observed
 from memkit.sandbox.function_guard import guard_function
@@ -125,7 +126,7 @@ class Session:
             self._caveat_sources.append(support.caveats)
         elif self.null:
             self.play_lone_rank()
-            self.function_on_null = FunctionOnNull(self.null, self._folder)
+            self.function_on_null = FunctionOnNull(self.null, self.events, self._folder)
             self._libraries.checkpoints = self.function_on_null.checkpoints
             self._caveat_sources.append(self.function_on_null.checkpoints.caveats)
         if self.job.changes:
@@ -248,6 +249,8 @@ class Session:
         observed = self.observer.finish() if self.observer else None
         memory = self._recording.finish(observed is not None and observed.shapes_varied)
         trace, work_caveats = self.work.finish() if self.work else (None, ())
+        if self.work:
+            observed = replace(observed or Observed(), attention=tuple(self.work.attention))
         if observed is not None and self._is_script:
             memory = _of_fullest_card(_with_true_phases(memory, observed), self.device)
         self._used_device = memory.peak_allocated > 0
@@ -266,6 +269,9 @@ class Session:
         """It lasts until the end."""
         self._rss = RssSampler(_RSS_INTERVAL).__enter__()
 
+    def note_model(self, case: Case, built: Built) -> None:
+        self._found = replace(self._found, case=case, built=built)
+
     def note_metrics(self, metrics: Mapping[str, float | None]) -> None:
         self._found = replace(self._found, metrics=metrics)
 
@@ -275,7 +281,8 @@ class Session:
     def publish(self, caveats: Callable[[Observed], list[Caveat]]) -> None:
         """A script's figures so far."""
         if self._recording and self.observer and os.getpid() == self._pid:
-            observed = self.observer.so_far()
+            kernels = tuple(self.work.attention) if self.work else None
+            observed = replace(self.observer.so_far(), attention=kernels)
             memory = _with_true_phases(self._recording.so_far(), observed)
             result = Result("ok", memory=_of_fullest_card(memory, self.device), observed=observed)
             result = replace(self._completed(result, caveats(observed)), used_device=True)
@@ -366,6 +373,8 @@ class Session:
             rerun_reasons=self._rerun_reasons(result),
             finished_steps=self.finished_steps,
             allocator_settings=self._found.allocator_settings,
+            case=self._found.case,
+            built=self._found.built,
             applications=self._changes.applications() if self._changes else (),
             versions=imported_versions(_packages_with_memory(result.memory)),
             python=platform.python_version(),

@@ -79,6 +79,8 @@ class WholeJob:
         self._started = time.time()
         session.events.needs_the_card = card is not None
         session.events.subscribe({ModelCalled: self._note_call, WorkSkipped: self._note_skipping})
+        if session.work:  # for the kernels of a script that makes no step, or calls no module
+            session.work.start(is_a_part=True)
         if not (session.null and card):
             return
         session.events.forward = self._forward
@@ -133,6 +135,8 @@ class WholeJob:
 
     def end_set_up(self) -> None:
         self._session.end_set_up()
+        if (work := self._session.work) and not work.is_counting_a_step:
+            work.start(is_a_part=True)
         if self._clock:
             self._clock.start_step()
 

@@ -1,5 +1,6 @@
 """Turns a Case into a workload."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,22 +8,26 @@ import torch
 from torch import Tensor, distributed, nn
 
 from memkit import techniques
-from memkit.catalog.models import is_a_function, is_from_hub
+from memkit.catalog.hub_configs import read_config
+from memkit.catalog.models import HUB_PREFIX, is_a_function, is_from_hub
 from memkit.common.errors import UnsupportedError
 from memkit.optim.registry import build_optimizer
 from memkit.records.case import (
     COUNTER_WEIGHTS,
     DTYPES,
     QUANTIZED_WEIGHTS,
+    Built,
     Case,
     why_unsupported,
-    with_input_size,
 )
 from memkit.workloads.families import HubFamily, ModelFamily
+from memkit.workloads.image_models import DiffusionFamily, TimmFamily
 from memkit.workloads.users_models import UsersFamily
 
 
-def build_step(case: Case, device: torch.device) -> Callable[[], None]:
+def build_step(
+    case: Case, device: torch.device, on_built: Callable[[Case, Built], None] = lambda *_: None
+) -> Callable[[], None]:
     if reason := why_unsupported(case):
         raise UnsupportedError(reason)
     precision = DTYPES[case.dtype]
@@ -32,7 +37,8 @@ def build_step(case: Case, device: torch.device) -> Callable[[], None]:
         store = distributed.HashStore()  # type: ignore[attr-defined]
         distributed.init_process_group(store=store, rank=0, world_size=case.world_size)
 
-    family = find_family(with_input_size(case), dtype)
+    family = family_of(case.model)(case, dtype)
+    on_built(family.case, family.describe())
     sharded = case.world_size > 1 and case.parallelism != "ddp"
     model = (_build_shards if sharded else _build_whole)(case, family, device)
     optimizer = build_optimizer(case.optimizer, _parameter_groups(model))
@@ -54,10 +60,14 @@ def build_step(case: Case, device: torch.device) -> Callable[[], None]:
     return step
 
 
-def find_family(case: Case, dtype: torch.dtype) -> ModelFamily:
-    if is_a_function(case.model):
-        return UsersFamily(case, dtype)
-    return (HubFamily if is_from_hub(case.model) else ModelFamily)(case, dtype)
+@functools.cache
+def family_of(model: str) -> type[ModelFamily]:
+    if not is_from_hub(model):
+        return UsersFamily if is_a_function(model) else ModelFamily
+    config = read_config(model.removeprefix(HUB_PREFIX))
+    if "_class_name" in config:
+        return DiffusionFamily
+    return TimmFamily if "architecture" in config and "model_type" not in config else HubFamily
 
 
 def _build_whole(case: Case, family: ModelFamily, device: torch.device) -> nn.Module:
@@ -85,7 +95,7 @@ def _build_shards(case: Case, family: ModelFamily, device: torch.device) -> nn.M
 
 def _add_lora_and_checkpointing(case: Case, family: ModelFamily) -> None:
     if case.lora_rank:
-        techniques.apply_lora(family.model, case.lora_rank, ignore=family.head)
+        techniques.apply_lora(family.model, case.lora_rank, ignore=family.without_lora())
     if case.checkpointing:
         family.checkpoint()
 

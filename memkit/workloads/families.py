@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from memkit.catalog.models import HUB_PREFIX, find_preset
 from memkit.common.errors import UnsupportedError
 from memkit.integrations.transformers import checkpointing_method
 from memkit.models import GPT, Transformer, hub
-from memkit.records.case import Case
+from memkit.records.case import Built, Case, with_input_size
 from memkit.techniques import apply_checkpointing, use_plain_linears
 from memkit.techniques.checkpointing import listed_blocks
 from memkit.techniques.placement import materialize
@@ -24,10 +25,11 @@ class ModelFamily:
     """A preset, built on the meta device. `head` is neither quantized nor given LoRA."""
 
     model: Any
+    is_built_on_host = False
 
     def __init__(self, case: Case, dtype: torch.dtype) -> None:
-        assert case.batch and case.seq
-        self.shape, self.dtype = (case.batch, case.seq), dtype
+        self.case, self.dtype = with_input_size(case), dtype
+        self.sample: str | None = None
         self.head: list[nn.Module] = []
         self._build(case)
 
@@ -35,6 +37,18 @@ class ModelFamily:
         self._size = find_preset(case.model)
         family = GPT if self._size.vocabulary else Transformer
         self.model = family.from_preset(case.model, device="meta", dtype=self.dtype)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        assert self.case.batch and self.case.seq
+        return self.case.batch, self.case.seq
+
+    def describe(self) -> Built:
+        count = sum(parameter.numel() for parameter in self.model.parameters())
+        return Built(type(self.model).__name__, count, self.sample)
+
+    def without_lora(self) -> list[nn.Module]:
+        return self.head
 
     def initializer(self) -> Callable[[Any], None]:
         return lambda module: module.reset_parameters()
@@ -79,6 +93,15 @@ class HubFamily(ModelFamily):
         if case.lora_rank or case.offload or case.weights != "dense":
             use_plain_linears(self.model)
         self.head = list(filter(None, [self.model.get_output_embeddings()]))
+        config, takes = self.model.config, self.model.main_input_name
+        if takes == "pixel_values":
+            self._sides = hub.image_sides(self.model, case.resolution)
+            self.sample = "{}x{} pixels".format(*self._sides)
+        elif case.resolution:
+            raise UnsupportedError(f"{case.model} is given no images, so it has no resolution")
+        elif takes == "input_features":  # a recording's transcript is seldom as long as it may be
+            self.case = replace(self.case, seq=case.seq or config.max_target_positions)
+            self.sample = f"{hub.audio_frames(config)} frames of audio and {self.case.seq} tokens"
 
     def initializer(self) -> Callable[[Any], None]:
         by_transformers = hub.initializer(self.model)
@@ -105,7 +128,10 @@ class HubFamily(ModelFamily):
         return {f"{prefix}.{name}": style for name, style in split.items()}
 
     def make_loss(self, model: nn.Module, device: torch.device) -> Loss:
-        batch = hub.random_batch(self.model, *self.shape, device)
+        if self.model.main_input_name == "pixel_values":
+            batch = hub.random_images(self.model, self.shape[0], self._sides, device)
+        else:
+            batch = hub.random_batch(self.model, *self.shape, device)
         return lambda: model(**batch).loss
 
 

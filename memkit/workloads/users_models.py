@@ -32,9 +32,14 @@ _CASTS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat
 class UsersFamily(ModelFamily):
     """Built by its own constructor, on the host. The meta device would break many of those."""
 
+    is_built_on_host = True
+
+    def _make(self, case: Case) -> tuple[nn.Module, Callable[..., Any]]:
+        return _model_and_loss(case.model)
+
     def _build(self, case: Case) -> None:
         self._name = case.model
-        self.model, self._loss = _model_and_loss(case.model)
+        self.model, self._loss = self._make(case)
         getattr(self.model, _CASTS[self.dtype])().train()
         if self.dtype is not torch.float32:
             self.model.register_forward_pre_hook(self._cast_inputs, with_kwargs=True)

@@ -18,6 +18,9 @@ from memkit.common.writing import full_disk_advice, says_disk_is_full
 SOURCES = Path(__file__).with_name("csrc")
 RUNTIME = "libmemkit_null.so"
 NVML = "libmemkit_null_nvml.so"
+PROGRAMS = "bin"
+# MEMKIT_PATH starts with the caller's Python.
+_NVIDIA_SMI = '#!/bin/sh\nexec "${MEMKIT_PATH%%:*}" -P -m memkit.backends.null.nvidia_smi "$@"\n'
 # The names under which torch, Triton and the linker look for a driver.
 _ALIASES = {"libcuda.so.1": RUNTIME, "libcuda.so": RUNTIME, "libnvidia-ml.so.1": NVML}
 
@@ -82,6 +85,9 @@ def _build(toolchain: Toolchain, folder: Path) -> None:
         _compile(command, [nvml], staged / NVML, soname="libnvidia-ml.so.1")
         for alias, target in _ALIASES.items():
             (staged / alias).symlink_to(target)
+        (staged / PROGRAMS).mkdir()
+        (staged / PROGRAMS / "nvidia-smi").write_text(_NVIDIA_SMI)
+        (staged / PROGRAMS / "nvidia-smi").chmod(0o755)
         shutil.rmtree(folder, ignore_errors=True)
         staged.rename(folder)
 

@@ -4,7 +4,12 @@ import os
 
 import torch
 
-from memkit.backends.null.runtime import PROFILE_VARIABLE, describe_card
+from memkit.backends.null.runtime import (
+    CARD_VARIABLE,
+    PROFILE_VARIABLE,
+    describe_card,
+    describe_for_nvml,
+)
 from memkit.catalog.gpus import GpuProfile
 from memkit.common.errors import UnsupportedError
 from memkit.compat.cuda import built_architectures
@@ -16,7 +21,8 @@ def play_card(gpu: GpuProfile) -> None:
 
 
 def card_variables(gpu: GpuProfile) -> dict[str, str]:
-    return {PROFILE_VARIABLE: describe_card(gpu, _kernel_architecture(gpu))}
+    profile = describe_card(gpu, _kernel_architecture(gpu))
+    return {PROFILE_VARIABLE: profile, CARD_VARIABLE: describe_for_nvml(gpu)}
 
 
 def _kernel_architecture(gpu: GpuProfile) -> int:

@@ -12,7 +12,7 @@ from memkit.backends.null.runtime import Note
 from memkit.common.sizes import format_bytes
 from memkit.integrations import libraries
 from memkit.probes.attribution.origins import forward_origin
-from memkit.probes.callers import USER, authorship, running_site, running_sites
+from memkit.probes.callers import TRAINER, authorship, running_site, running_sites, short_path
 from memkit.records.caveats import Caveat, CaveatKind
 
 CaveatKey = tuple[CaveatKind, str, str | None, str | None]  # kind, message, source and through
@@ -76,6 +76,8 @@ class CaveatLog:
         self.on_made_up_size: Callable[[], None] = lambda: None
         self.has_unread_weights = False  # so zeros that are moved to the device may be such
         self.on_download: Callable[[], None] = lambda: None  # of what may be weights
+        self.on_stand_in_file: Callable[[], None] = lambda: None
+        self.refusal: str | None = None  # why no figure of this run can be trusted
 
     def add_made_up_read(self) -> None:
         if _is_only_stored():
@@ -107,6 +109,14 @@ class CaveatLog:
             self.timed_engines.add(counted, possible)
         elif note is Note.MADE_UP_SHAPE:
             self.add_made_up_shape()
+        elif note is Note.STAND_IN_FILE:
+            self.on_stand_in_file()
+        elif note is Note.STATIC_RUNTIME:
+            self.refusal = (
+                f"{short_path(call)} has its own copy of the CUDA runtime and no table of symbols, "
+                "so the null device cannot run it; build it with `nvcc -cudart shared`, or do not "
+                "strip it"
+            )
         elif note is Note.NATIVE_READ:
             message = "native code read a device value that is not known; a size may depend on it"
             self.add(CaveatKind.MADE_UP_VALUE, message)
@@ -135,9 +145,11 @@ class CaveatLog:
         ):
             self.made_up_reads += 1
         site, innermost = running_sites()
-        if site is None or authorship(site.file) != USER:  # autograd's thread has no user's frames
+        if (
+            site is None or authorship(site.file) < TRAINER
+        ):  # autograd's thread has no user's frames
             forward = forward_origin().site
-            if forward and (site is None or authorship(forward.file) == USER):
+            if forward and (site is None or authorship(forward.file) >= TRAINER):
                 site = forward
         through = str(innermost) if innermost not in (None, site) else None
         self.counts[kind, message, str(site) if site else None, through] += 1

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -17,6 +18,8 @@ from memkit.backends.null.values.install import ValueLayer
 from memkit.backends.null.values.operator import Effort
 from memkit.catalog.gpus import GpuProfile
 from memkit.common.errors import UnsupportedError
+from memkit.compat import patches
+from memkit.compat.patching import Call
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import OtherMemory
 
@@ -33,12 +36,19 @@ class NullDevice(CudaDevice):
         self.runtime = Runtime()
         self.log = CaveatLog()
         self.runtime.listen(self.log.add_note)
+        self.runtime.adopt_static_runtimes()
+        patches.LOAD_LIBRARY.apply(self._load_library)
         self._cudnn_trial: CudnnTrial | None = None
         self.value_layer = ValueLayer(self.runtime, self.log)
         self._reads_before: int | None = None  # of made-up values, before the present step
         self._states = MemoryStates(self.runtime)
         self._seen: dict[Hashable, tuple[int, Counter[CaveatKey]]] = {}  # the step, and its caveats
         self._caveats_of_cycle: Counter[CaveatKey] = Counter()
+
+    def _load_library(self, load: Call, *args: Any, **kwargs: Any) -> Any:
+        loaded = load(*args, **kwargs)
+        self.runtime.adopt_static_runtimes()
+        return loaded
 
     def activate(self, gpu: GpuProfile | None) -> None:
         assert gpu is not None
@@ -105,6 +115,8 @@ class NullDevice(CudaDevice):
         return caveats
 
     def check_figures(self) -> None:
+        if self.log.refusal:
+            raise UnsupportedError(self.log.refusal)
         used = torch.cuda.memory_stats().get("allocation.all.allocated")
         if used and not self.runtime.counter("blocks_seen"):
             raise UnsupportedError(
@@ -113,7 +125,7 @@ class NullDevice(CudaDevice):
             )
 
     def unsupported_call(self) -> str | None:
-        return next(
+        return self.log.refusal or next(
             (str(c) for c in reversed(self.log.caveats()) if c.kind == CaveatKind.UNKNOWN_CALL),
             None,
         )

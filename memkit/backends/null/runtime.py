@@ -9,6 +9,8 @@ from memkit.catalog.gpus import GpuProfile
 from memkit.common.sizes import KIB
 
 PROFILE_VARIABLE = "MEMKIT_NULL_DEVICE"
+CARD_VARIABLE = "MEMKIT_NULL_CARD"  # the same card for NVML, which can be asked without torch
+STAND_INS_VARIABLE = "MEMKIT_STAND_INS"  # csrc/weight_files.c opens them
 COUNT_VARIABLE = "MEMKIT_NULL_COUNT"  # the node has at least so many such cards
 OWNER_VARIABLE = "MEMKIT_NULL_OWNER"  # the one process that may allocate on them
 FOLDER_VARIABLE = "MEMKIT_NULL_FOLDER"  # that of the library
@@ -22,6 +24,8 @@ class Note(enum.IntEnum):
     NATIVE_READ = 2
     TIMED_ENGINE = 3
     MADE_UP_SHAPE = 4
+    STAND_IN_FILE = 5
+    STATIC_RUNTIME = 6
 
 
 def describe_card(gpu: GpuProfile, binary: int) -> str:
@@ -33,6 +37,10 @@ def describe_card(gpu: GpuProfile, binary: int) -> str:
         *(gpu.memory, gpu.context, gpu.name),
     )
     return " ".join(map(str, fields))
+
+
+def describe_for_nvml(gpu: GpuProfile) -> str:
+    return f"{gpu.sm} {gpu.memory} {gpu.name}"
 
 
 def provide_cards(count: int) -> None:
@@ -67,6 +75,9 @@ class Runtime:
         self.count_host = self._function("count_host", None, integer)
         self.restart_host_peak = self._function("restart_host_peak", None)
         self.is_zero = self._function("is_zero", ctypes.c_int, pointer, size)
+        self.is_left_out = self._function("is_left_out", ctypes.c_int, pointer, size)
+        self.mark_left_out = self._function("mark_left_out", None, pointer, size)
+        self.adopt_static_runtimes = self._function("adopt_static_runtimes", None)
         self.make_zero = self._function("make_zero", ctypes.c_int, pointer, size)
 
     def counter(self, name: str) -> int:
@@ -90,7 +101,7 @@ class Runtime:
         signature = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, size, size)
         # Kept on the object, since ctypes frees a callback that nothing refers to.
         self._listener = signature(
-            lambda kind, call, *sizes: listener(Note(kind), call.decode(), *sizes)
+            lambda kind, call, *sizes: listener(Note(kind), os.fsdecode(call), *sizes)
         )
         self._library.memkit_null_listen(self._listener)
 

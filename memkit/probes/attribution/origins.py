@@ -18,7 +18,7 @@ from memkit.compat.autograd import running_node_traceback
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.cuda import was_started_before_fork
 from memkit.probes.callers import (
-    USER,
+    TRAINER,
     Site,
     authorship,
     is_memkit_machinery,
@@ -125,7 +125,7 @@ class OriginLabeller:
         names = self._calls.names
         if not names:
             site = forward_origin().call or running_site()
-            self._calls.line = site if site and authorship(site.file) == USER else None
+            self._calls.line = site if site and authorship(site.file) >= TRAINER else None
         names.append(self._name_of(call.module, call.args, not names))
         self._label()
 

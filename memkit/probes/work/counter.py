@@ -10,6 +10,7 @@ import torch
 from memkit.common.collector import collector_paused
 from memkit.compat import patches
 from memkit.compat.profiler import operators_observed
+from memkit.probes.work.attention import attention_kernels
 from memkit.probes.work.calls import read_log
 from memkit.probes.work.operations import Reader
 from memkit.probes.work.triton import log_triton_kernels
@@ -29,6 +30,7 @@ class WorkCounter:
         self._text: bytes | None = None
         self._world_size = 1
         self._tf32: dict[Kind, bool] = {}
+        self.attention: dict[str, None] = {}  # the kernels in all that has been read
         self.has_replayed = self._is_a_part = False
         # From the start, since a workload may keep the bound method.
         self._replays = patches.REPLAY_GRAPH.apply(self._replay)
@@ -39,6 +41,8 @@ class WorkCounter:
 
     def start(self, is_a_part: bool = False) -> None:
         """Forgets what it has logged since an earlier start."""
+        if self._running is not None:
+            self.drop()
         self._is_a_part = is_a_part
         self._log.memkit_log_start()
         if self._running is None:
@@ -52,8 +56,8 @@ class WorkCounter:
             self._tf32 = _kinds_in_tf32() if self._device_type == "cuda" else {}
 
     def drop(self) -> None:
-        """What was started has not run whole."""
-        self._end_log()
+        """What was started has not run whole, or is no step."""
+        self.attention |= dict.fromkeys(attention_kernels(*read_log(self._end_log())))
 
     @collector_paused()
     def end_part(self, world_size: int) -> StepTrace:
@@ -63,7 +67,7 @@ class WorkCounter:
     @collector_paused()
     def finish(self) -> tuple[StepTrace | None, tuple[Caveat, ...]]:
         """The log is read only now, so that its many objects bring on no collection in a step."""
-        self._end_log()  # of a step that never ended
+        self.drop()  # a step that never ended
         self._replays.close()
         if self._text is None:
             return None, ()
@@ -78,6 +82,7 @@ class WorkCounter:
         self, text: bytes, world_size: int, tf32: dict[Kind, bool]
     ) -> tuple[StepTrace, tuple[Caveat, ...]]:
         calls, order = read_log(text)
+        self.attention |= dict.fromkeys(attention_kernels(calls, order))
         reader = Reader(calls, self._device_type, world_size, tf32)
         trace = reader.trace(order)
         return trace, (_opaque_caveat(list(reader.opaque)),) if reader.opaque else ()

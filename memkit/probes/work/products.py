@@ -77,13 +77,35 @@ def _attention(call: Call, arguments: Arguments) -> Product:
     return Product(Kind.ATTENTION, flops, query, flops // 2 if arguments["is_causal"] else 0)
 
 
+def _attention_by_tokens(call: Call, arguments: Arguments) -> Product:
+    """Only the longest of several sequences is known, so the others are taken to be alike."""
+
+    def given(*names: str) -> Any:
+        return next((arguments[name] for name in names if arguments.get(name) is not None), None)
+
+    query, key, value = given("query", "q"), given("key", "k"), given("value", "v")
+    tokens, keys = math.prod(query.shape[:-2]), key.shape[-3]
+    if starts := given("cum_seq_q", "cu_seqlens_q"):
+        longest, others = given("max_q", "max_seqlen_q"), max(starts.shape[0] - 2, 1)
+        keys = (longest**2 + (tokens - longest) ** 2 / others) / max(tokens, 1)
+    widths = query.shape[-1] + value.shape[-1]
+    if re.search("backward|bwd", call.name):  # it makes the scores again
+        widths += 2 * query.shape[-1] + value.shape[-1]
+    flops = round(2 * tokens * keys * query.shape[-2] * widths)
+    seen = 0.5 if given("is_causal", "causal", "custom_mask_type") else 1.0
+    if (window := given("window_size_left")) is not None and 0 <= window < keys:
+        seen *= 1 - (1 - window / keys) ** 2  # without the corners beyond the window
+    return Product(Kind.ATTENTION, flops, query, round(flops * (1 - seen)))
+
+
+_BY_RULE = {Flops.PACKED_LINEAR: _packed_linear, Flops.ATTENTION: _attention_by_tokens}
 _RULES: dict[str, Callable[[Call, Arguments], Product]] = {
     r"aten::(b?mm|_int_mm|_scaled_mm(_v2)?)": _matmul(first=0),
     r"aten::(addmm_?|baddbmm_?|_addmm_activation)": _matmul(first=1),
     r"aten::_(scaled_)?grouped_mm": _grouped_matmul,
     r"aten::convolution(_backward)?": _convolution,
     r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention\w*": _attention,
-    **{name: _packed_linear for name, rule in OF_LIBRARIES.items() if rule is Flops.PACKED_LINEAR},
+    **{name: _BY_RULE[rule] for name, rule in OF_LIBRARIES.items() if rule in _BY_RULE},
 }
 
 
@@ -102,5 +124,5 @@ def product_of(call: Call, arguments: Arguments) -> Product | None:
         return None
     try:
         return rule(call, arguments)
-    except (AttributeError, LookupError):
+    except (AttributeError, LookupError, TypeError):
         return None

@@ -23,7 +23,7 @@ from memkit.common.job_folder import JOB_VARIABLE, JobFolder, write_pickle
 from memkit.common.processes import kill_tree
 from memkit.common.words import printable
 from memkit.common.writing import is_disk_full
-from memkit.integrations import Holds
+from memkit.integrations import Holds, offer_of
 from memkit.records.command import ANY_HOST, Command
 from memkit.records.measurement import Ending, HeldBack, headline
 from memkit.run.launch.combining import (
@@ -96,6 +96,10 @@ class CommandLauncher:
 
         threading.Thread(target=work, name="memkit-command", daemon=True).start()
 
+    def start_over(self) -> None:
+        """The next run takes the place of the first."""
+        self._has_started = False
+
     def progress(self) -> Result | None:
         """The figures so far of the run that started first."""
         with suppress(AttributeError, IndexError, OSError):  # it is starting, or has just ended
@@ -141,6 +145,8 @@ class Execution:
         self._undo.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
         self._started = time.monotonic()
         write_pickle(self.folder.job, replace(job, started=time.time()))
+        if job.backend.capabilities.makes_values_up:
+            write_pickle(self.folder.offer, offer_of(job.script.command.extensions))
         variables[JOB_VARIABLE] = str(self.folder.path)
         options: dict[str, Any] = {"cwd": job.directory}
         if not job.has_terminal:
@@ -252,7 +258,10 @@ class Execution:
         ended = Ended(ending, code, results, lost, refusal, self.folder.read_progress())
         result = combine(self._job, ended, self.folder)
         seconds = time.monotonic() - self._started
-        return replace(result, seconds=seconds, output=self.folder.last_output())
+        extensions = tuple(self.folder.extensions())
+        return replace(
+            result, seconds=seconds, output=self.folder.last_output(), extensions=extensions
+        )
 
     def pass_on(self, number: signal.Signals) -> None:
         """For a signal that the caller got. If the command got it too, it gets no second one."""

@@ -11,8 +11,15 @@ import psutil
 import memkit.worker
 from memkit.backends.extensions import OPERATOR_LOG
 from memkit.backends.installed import installed_torch
-from memkit.backends.null.build import NVML, RUNTIME
-from memkit.backends.null.runtime import COUNT_VARIABLE, FOLDER_VARIABLE, OWNER_VARIABLE
+from memkit.backends.null.build import NVML, PROGRAMS, RUNTIME
+from memkit.backends.null.runtime import (
+    CARD_VARIABLE,
+    COUNT_VARIABLE,
+    FOLDER_VARIABLE,
+    OWNER_VARIABLE,
+    STAND_INS_VARIABLE,
+    describe_for_nvml,
+)
 from memkit.backends.selection import Backend
 from memkit.common.cache import cache_root
 from memkit.common.job_folder import JOB_VARIABLE, KEPT_PREFIX, PATH_VARIABLE
@@ -59,7 +66,7 @@ def command_variables(
         # As uv installs it. Each sandboxed run would compile torch again, and lose that.
         variables.setdefault("PYTHONPYCACHEPREFIX", str(cache_root() / "bytecode"))
     variables[KEPT_PREFIX + "PYTHONPATH"] = str(STARTUP_FOLDER)
-    if backend.library is None:
+    if backend.library is None or backend.profile is None:
         return variables | dict(assigned)
     preloaded = preload_environment(backend.library, {})
     variables |= {KEPT_PREFIX + name: preloaded[name] for name in ("LD_PRELOAD", "LD_LIBRARY_PATH")}
@@ -69,6 +76,10 @@ def command_variables(
         variables["CUDA_VISIBLE_DEVICES"] = inherited["CUDA_VISIBLE_DEVICES"]
     # Else `is_available` would fix the number of cards before a launcher has named it.
     variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    variables["PATH"] = os.pathsep.join([str(backend.library / PROGRAMS), variables["PATH"]])
+    variables[CARD_VARIABLE] = describe_for_nvml(backend.profile)
+    if not command.real_weights:
+        variables[STAND_INS_VARIABLE] = "1"
     variables[OWNER_VARIABLE] = "0"  # until a Session takes them
     variables |= assigned
     variables[ranks.RANKS_VARIABLE] = _chosen_ranks(command, variables)

@@ -7,7 +7,12 @@
 
 #define CONTEXT ((CUcontext)0x100) /* any will do; callers only check that there is one */
 
-CUresult cuDriverGetVersion(int *out) { return (CUresult)cudaDriverGetVersion(out); }
+/* A CUDA runtime asks for this first of all. */
+CUresult cuDriverGetVersion(int *out) {
+    null_notice_static_runtime(__builtin_return_address(0));
+    return (CUresult)cudaDriverGetVersion(out);
+}
+
 CUresult cuDeviceGetCount(int *out) { return (CUresult)cudaGetDeviceCount(out); }
 CUresult cuDeviceGet(CUdevice *out, int ordinal) { return *out = ordinal, CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice *out) { return (CUresult)cudaGetDevice(out); }

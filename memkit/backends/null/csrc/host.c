@@ -12,7 +12,7 @@
 void *allocate_for_torch(size_t size) __asm__(ALLOCATE_SYMBOL);
 void free_for_torch(void *start) __asm__(FREE_SYMBOL);
 
-struct block { char *start; size_t size; bool is_counted; struct block *next; };
+struct block { char *start; size_t size; bool is_counted, is_left_out; struct block *next; };
 
 /* By address. Large blocks share the last list, so that an address inside one can be found. */
 #define LISTS 65536
@@ -68,7 +68,7 @@ void *allocate_for_torch(size_t size) {
     if (!block) return start;
     struct block **list = size < LARGE_BUFFER ? list_of(start) : &lists[LISTS];
     take_lock();
-    *block = (struct block){start, size, !is_own_work(), *list};
+    *block = (struct block){start, size, !is_own_work(), false, *list};
     *list = block;
     if (block->is_counted) count(size);
     drop_lock();
@@ -94,11 +94,25 @@ void free_for_torch(void *start) {
     release(start);
 }
 
-bool null_is_in_large_tensor(const char *start, size_t size) {
-    take_lock();
-    const struct block *block = lists[LISTS];
+static struct block *large_block_at(const char *start, size_t size) {
+    struct block *block = lists[LISTS];
     while (block && !(block->start <= start && start + size <= block->start + block->size))
         block = block->next;
-    drop_lock();
     return block;
+}
+
+enum tensor null_tensor_at(const char *start, size_t size) {
+    take_lock();
+    const struct block *block = large_block_at(start, size);
+    enum tensor found = !block ? NO_LARGE_TENSOR : block->is_left_out ? LEFT_OUT_WEIGHT : LARGE_TENSOR;
+    drop_lock();
+    return found;
+}
+
+/* Its zeros stand for values that are not known, unlike those that a script has asked for. */
+void memkit_null_mark_left_out(const char *start, size_t size) {
+    take_lock();
+    struct block *block = large_block_at(start, size);
+    if (block) block->is_left_out = true;
+    drop_lock();
 }

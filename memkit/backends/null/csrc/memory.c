@@ -4,6 +4,8 @@
 #include "null.h"
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -79,10 +81,36 @@ static void refuse_other_processes(void) {
     _exit(1);
 }
 
+/* For NVML in any process of the job. */
+static size_t *published_usage(void) {
+    static size_t unshared[MOST_CARDS], *shared;
+    static pid_t owner;
+    if (owner == getpid()) return shared;
+    owner = getpid(), shared = unshared;
+    const char *job = getenv("MEMKIT_JOB");
+    if (!job) return shared;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/" USAGE_PREFIX "%d", job, owner);
+    int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (write(file, unshared, sizeof unshared) == sizeof unshared) {
+        void *mapped = mmap(NULL, sizeof unshared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+        if (mapped != MAP_FAILED) shared = mapped;
+    }
+    close(file);
+    return shared;
+}
+
+size_t memkit_null_used(int card_of_node) { return published_usage()[card_of_node]; }
+
+static void change_charge(int card, int64_t change) {
+    charged[card] += change;
+    published_usage()[null_card_of_node(card)] = charged[card] + null_profile()->context;
+}
+
 static bool charge(int card, size_t size) {
     refuse_other_processes();
     if (size > free_bytes(card)) return false;
-    charged[card] += size;
+    change_charge(card, size);
     return true;
 }
 
@@ -112,7 +140,7 @@ static int release(void *start) {
     struct block *b = block_at(start);
     bool found = b && b->start == start;
     if (found) {
-        if (b->kind == DEVICE) charged[b->card] -= b->size;
+        if (b->kind == DEVICE) change_charge(b->card, -(int64_t)b->size);
         if (b->kind == PINNED) memkit_null_count_host(-(int64_t)b->size);
         if (b->kind == MANAGED) managed -= b->size;
         if (b->kind == MANAGED || b->kind == PINNED) munmap(start, b->size);
@@ -198,7 +226,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t size,
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     pthread_mutex_lock(&lock);
-    charged[((struct block *)handle)->card] -= ((struct block *)handle)->size;
+    const struct block *block = (void *)handle;
+    change_charge(block->card, -(int64_t)block->size);
     pthread_mutex_unlock(&lock);
     free((void *)handle);
     return CUDA_SUCCESS;

@@ -55,12 +55,19 @@ static inline int null_device_count(void) {
 }
 INTERNAL int null_current_device(void);
 
+/* Its number for NVML, which does not heed CUDA_VISIBLE_DEVICES. */
+static inline int null_card_of_node(int card) {
+    const char *at = getenv("CUDA_VISIBLE_DEVICES");
+    for (int i = 0; at && i < card; i++) at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL;
+    return (unsigned)(at ? atoi(at) : card) % MOST_CARDS;
+}
+
 /* Every kernel is said to be this light, which lets any launch configuration through. */
 enum { KERNEL_MAX_THREADS = 1024, KERNEL_REGISTERS = 32, KERNEL_BLOCKS_PER_MULTIPROCESSOR = 2 };
 
 /* Reasons for a caveat. Keep in step with Note in runtime.py. */
 enum note { NOTE_UNKNOWN_CALL, NOTE_WORKSPACE, NOTE_NATIVE_READ, NOTE_TIMED_ENGINE,
-            NOTE_MADE_UP_SHAPE };
+            NOTE_MADE_UP_SHAPE, NOTE_STAND_IN_FILE, NOTE_STATIC_RUNTIME };
 INTERNAL void null_note(enum note kind, const char *call);
 /* For a workspace: the bytes that are counted, and those that a real card may take instead. */
 INTERNAL void null_note_sizes(enum note kind, const char *call, size_t counted, size_t possible);
@@ -106,8 +113,16 @@ void memkit_null_enter_operator(int change);
 INTERNAL int null_running_operators(void);
 INTERNAL void null_refuse_if_in_a_job(void); /* joining.c */
 
+/* static_runtime.c. For a function of the driver's that was called from this address. */
+INTERNAL void null_notice_static_runtime(const void *caller);
+
+/* The bytes that a process has taken of each card, its context too, in a file that nvml.c reads. */
+#define USAGE_PREFIX "usage-"
+
 /* host.c and zeros.c. Keep the size in step with LARGE_BYTES in weights/host.py. */
 #define LARGE_BUFFER ((size_t)1 << 19)
 void memkit_null_count_host(int64_t change); /* for what is pinned, or mapped from a file */
-INTERNAL bool null_is_in_large_tensor(const char *start, size_t size);
+enum tensor { NO_LARGE_TENSOR, LARGE_TENSOR, LEFT_OUT_WEIGHT };
+INTERNAL enum tensor null_tensor_at(const char *start, size_t size);
+void memkit_null_mark_left_out(const char *start, size_t size);
 int memkit_null_is_zero(const char *start, size_t size);

@@ -27,9 +27,15 @@ static bool is_hole(const char *path, off_t offset, size_t size) {
     return found;
 }
 
+static bool is_in_job_folder(const char *path) {
+    const char *folder = getenv("MEMKIT_JOB");
+    return folder && !strncmp(path, folder, strlen(folder));
+}
+
 /* Whether a page in this range would be all zeros, if it were touched for the first time. */
-static bool starts_out_as_zero(const char *start, size_t size) {
-    if (null_is_in_large_tensor(start, size)) return true;
+static bool starts_out_as_zero(const char *start, size_t size, bool must_be_left_out) {
+    enum tensor tensor = null_tensor_at(start, size);
+    if (tensor) return tensor == LEFT_OUT_WEIGHT || !must_be_left_out;
     FILE *maps = fopen("/proc/self/maps", "re");
     if (!maps) return false;
     char *line = NULL;
@@ -43,7 +49,8 @@ static bool starts_out_as_zero(const char *start, size_t size) {
         int path;
         rest[strcspn(rest, "\n")] = 0;
         if (from <= (uintptr_t)start && (uintptr_t)start + size <= to &&
-            sscanf(rest, " %4s %llx %*s %llu %n", access, &offset, &inode, &path) == 3)
+            sscanf(rest, " %4s %llx %*s %llu %n", access, &offset, &inode, &path) == 3 &&
+            (!must_be_left_out || is_in_job_folder(rest + path))) /* as stand-ins of files are */
             found = inode ? is_hole(rest + path, offset + ((uintptr_t)start - from), size)
                           : access[3] == 'p';
         break;
@@ -76,21 +83,24 @@ static struct pages whole_pages(const char *start, size_t size) {
 }
 
 /* False also for what is small, and wherever only reading all of it could tell. */
-int memkit_null_is_zero(const char *start, size_t size) {
+static bool is_zero(const char *start, size_t size, bool must_be_left_out) {
     if (size < LARGE_BUFFER) return false;
     int error = errno;
     struct pages inner = whole_pages(start, size);
-    bool is_zero = reads_as_zero(start, inner.before) &&
-                   reads_as_zero(inner.start + inner.size, inner.after) &&
-                   starts_out_as_zero(inner.start, inner.size) &&
-                   touched_pages_are_zero(inner.start, inner.size);
+    bool found = reads_as_zero(start, inner.before) &&
+                 reads_as_zero(inner.start + inner.size, inner.after) &&
+                 starts_out_as_zero(inner.start, inner.size, must_be_left_out) &&
+                 touched_pages_are_zero(inner.start, inner.size);
     errno = error;
-    return is_zero;
+    return found;
 }
+
+int memkit_null_is_zero(const char *start, size_t size) { return is_zero(start, size, false); }
+int memkit_null_is_left_out(const char *start, size_t size) { return is_zero(start, size, true); }
 
 /* Gives its pages back to the system. False, with nothing done, unless it is in a large tensor. */
 int memkit_null_make_zero(char *start, size_t size) {
-    if (size < LARGE_BUFFER || !null_is_in_large_tensor(start, size)) return false;
+    if (size < LARGE_BUFFER || !null_tensor_at(start, size)) return false;
     struct pages inner = whole_pages(start, size);
     if (madvise(inner.start, inner.size, MADV_DONTNEED)) return false;
     memset(start, 0, inner.before);
