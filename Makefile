@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 TRAINERS := .venv-trainers
+# These cannot share an environment, so each has one inside that.
+RECIPES := $(patsubst tests/trainers/recipes/%.txt,$(TRAINERS)/%/.installed,$(wildcard tests/trainers/recipes/*.txt))
 # Extra arguments for pytest, as in: make bench ARGS="--memkit-gpu rtx4090 -k bf16"
 ARGS ?=
 # What `make bench-against` compares with.
@@ -53,8 +55,8 @@ step-times: $(VENV)/.installed
 operators: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.operators $(ARGS)
 
-trainers: $(TRAINERS)/.installed
-	MEMKIT_TEST_ALL_TRAINERS=1 $(TRAINERS)/bin/pytest -n auto --maxprocesses 4 $(ARGS) \
+trainers: $(TRAINERS)/.installed $(RECIPES)
+	MEMKIT_TEST_ALL_TRAINERS=$(abspath $(TRAINERS)) $(TRAINERS)/bin/pytest -n auto --maxprocesses 4 $(ARGS) \
 		tests/trainers tests/sandbox/test_network.py::test_comet_goes_on
 
 kills: $(VENV)/.installed
@@ -63,6 +65,12 @@ kills: $(VENV)/.installed
 $(TRAINERS)/.installed: pyproject.toml tests/trainers/requirements.txt
 	test -x $(TRAINERS)/bin/pip || $(PYTHON) -m venv $(TRAINERS)
 	$(TRAINERS)/bin/pip install --quiet --editable . --requirement tests/trainers/requirements.txt
+	touch $@
+
+$(TRAINERS)/%/.installed: tests/trainers/recipes/%.txt | $(TRAINERS)/.installed
+	$(TRAINERS)/bin/uv venv --quiet --clear --python $(TRAINERS)/bin/python $(@D)
+	$(TRAINERS)/bin/uv pip install --quiet --python $(@D) --editable . --requirement $< \
+		--override tests/trainers/recipes/torch.overrides
 	touch $@
 
 $(VENV)/.installed: pyproject.toml

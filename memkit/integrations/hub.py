@@ -95,9 +95,13 @@ class _Headers:
             if (outline := file.outline(self._process.loading is not None)) is None:
                 return None
             write_with_holes(target, outline)
-        with suppress(FileExistsError):  # a loader asks by the branch, and then by its commit
-            self._place(options).symlink_to(quote(file.commit, safe=""))
+        self._note_commit(options, file.commit)
         return target
+
+    def _note_commit(self, options: dict[str, Any], commit: str) -> None:
+        """A loader asks for one file by its branch and by its commit."""
+        with suppress(FileExistsError):
+            self._place(options).symlink_to(quote(commit, safe=""))
 
     def _look_up(self, look_up: Call, *args: Any, **kwargs: Any) -> Any:
         options = _by_name(look_up, args, kwargs)
@@ -111,6 +115,7 @@ class _Headers:
             return real
         if not (mirror := self._place(options | {"revision": Path(real).name})).is_dir():
             return real
+        self._note_commit(options, mirror.name)
         for folder, _, names in os.walk(real):
             (place := mirror / os.path.relpath(folder, real)).mkdir(exist_ok=True)
             for name in names:

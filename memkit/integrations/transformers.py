@@ -139,11 +139,15 @@ def _saved_tensors(kind: Any, folder: Path, options: dict[str, Any]) -> dict[str
                 setattr(config, name, value)
     # The file's own, since the loader's arguments may have changed the config's.
     saved = json.loads((folder / "config.json").read_bytes())
-    dtype = getattr(torch, next(_dtypes_in(saved), "float32"))
+    dtype = getattr(torch, saved_dtype(saved))
     model = kind(config)
     model.tie_weights()
     tensors = revert_weight_conversion(model, _untied(model))
     return {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def saved_dtype(config: dict[str, Any]) -> str:
+    return next(_dtypes_in(config), "float32")
 
 
 def _dtypes_in(config: dict[str, Any]) -> Iterator[str]:

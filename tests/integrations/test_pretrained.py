@@ -7,6 +7,8 @@ import threading
 
 import pytest
 
+from memkit.integrations.transformers import saved_dtype
+
 pytestmark = [pytest.mark.usefixtures("null"), pytest.mark.slow]
 MIB, GIB = 2**20, 2**30
 
@@ -23,6 +25,12 @@ torch.nn.init.trunc_normal_(torch.empty(64, device="cuda"), std=0.02, a=-0.06, b
 saved = os.stat(shutil.copy("model.pt", "best.pt"))
 torch.load("best.pt", mmap=True, map_location="cpu")
 data = torch.randn(2**20)
+before, adapter = psutil.Process().memory_info().rss, torch.nn.Linear(8, 8192, bias=False)
+weights = [torch.nn.Linear(8192, 8192).weight.detach() for _ in range(4)]
+merged = [w + adapter.weight.detach() @ torch.zeros(8, 8192) for w in weights[:2]]
+codes = [(w / (w.abs().amax(1, keepdim=True) / 448)).round().char() for w in weights[2:]]
+grown += psutil.Process().memory_info().rss - before
+assert (torch.zeros(2**20) + 1).sum() == 2**20 and (torch.zeros(2**20) / 0).isnan().all()
 print(grown >> 28, saved.st_size >> 30, saved.st_blocks * 512 >> 28, data.std().round())
 """
 
@@ -47,11 +55,26 @@ class Hub(http.server.BaseHTTPRequestHandler):
     """Serves `server.folder` as any model's files, and counts the bytes that it sends."""
 
     def do_HEAD(self):
-        file = self.server.folder / self.path.rpartition("/")[2]
+        *_, revision, name = self.path.partition("?")[0].split("/")
+        is_other = revision in ("other", "1" * 40)
+        file = self.server.folder / ("other" * is_other) / name
+        if name.startswith("busy") and (count := self.server.asked.get(name, 0)) < 4:
+            self.server.asked[name] = count + 1
+            if count == int(name[4]):  # the request that finds the quota used up
+                self.send_response(429)
+                self.end_headers()
+                return b""
+        if "/tree/" in self.path:
+            files = [
+                {"type": "file", "path": f.name, "size": 1, "oid": "0"} for f in self.server.listed
+            ]
+            self.send_response(200)
+            self.end_headers()
+            return json.dumps(files).encode()
         content = file.read_bytes() if file.is_file() else None
         span = self.headers.get("Range", "").removeprefix("bytes=")
         self.send_response(404 if content is None else 206 if span else 200)
-        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("X-Repo-Commit", ("1" if is_other else "0") * 40)
         if content is None:
             self.send_header("X-Error-Code", "EntryNotFound")
             content = b""
@@ -86,6 +109,7 @@ def hub(tmp_path):
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "served")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.sent, server.posted = tmp_path / "served", 0, []
+        server.asked, server.listed = {}, list(server.folder.iterdir())
         server.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -113,6 +137,60 @@ def test_headers_or_a_config_give_the_peaks_of_real_weights(run, hub, tmp_path):
     assert len(list(tmp_path.glob("home/**/*.safetensors"))) == 1
     (tmp_path / "served/model.safetensors").unlink()
     assert load("train.py", "served") == (*from_headers[:2], 18)
+
+
+DOWNLOADING = """
+import json, pathlib, psutil, torch
+from huggingface_hub import hf_hub_download
+from memkit.integrations import weight_files
+from safetensors.torch import load_file
+
+def fetch(name, **options):
+    return load_file(hf_hub_download("me/model", f"{name}.safetensors", **options))
+
+print([len(fetch("plain", revision=each)["weight"]) for each in ("main", "other")])
+print(int(fetch("data")["lengths"].max()), [int(fetch(f"busy{n}")["state"]) for n in (0, 1)])
+print(len(fetch("plain", local_dir="mine")["weight"]), len(load_file("got/model.safetensors")))
+with open("got/model.safetensors", "rb") as file:  # as a trainer with a reader of its own does
+    print("lm_head.weight" in json.loads(file.read(int.from_bytes(file.read(8), "little"))))
+rows = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 2**30
+huge = {f"layers.{n}.weight": torch.empty(2**14, 2**14, device="meta") for n in range(rows)}
+weight_files.write_stand_in(pathlib.Path("huge.safetensors"), weight_files.outline_for(huge))
+print(len(load_file("huge.safetensors")) == rows, torch.ones(1).cuda().item())
+"""
+
+
+def test_each_way_to_fetch_a_file_gives_true_shapes_and_true_data(run, python, hub, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    (hub.folder / "other").mkdir()
+    save_file({"weight": torch.ones(512, 512)}, hub.folder / "plain.safetensors")
+    save_file({"weight": torch.ones(1024, 512)}, hub.folder / "other/plain.safetensors")
+    save_file({"lengths": torch.full((20_000,), 4096)}, hub.folder / "data.safetensors")
+    for name in ("busy0", "busy1"):
+        tensors = {"weight": torch.ones(512, 512), "state": torch.tensor(7)}
+        save_file(tensors, hub.folder / f"{name}.safetensors")
+    (tmp_path / "got").mkdir()
+    (tmp_path / "got/config.json").write_text("mine")
+    python("-m", "memkit", "stand-ins", "me/model", "--to=got", **hub.variables)
+    assert (tmp_path / "got/config.json").read_text() == "mine"
+    done, _ = run(DOWNLOADING, "--gpu=l4", **hub.variables)
+    assert done.stdout == "[512, 1024]\n4096 [7, 7]\n512 12\nTrue\nTrue 1.0\n", done.stderr
+    assert hub.sent < MIB and not (tmp_path / "mine").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        ({"torch_dtype": "float16", "text_config": {"dtype": "bfloat16"}}, "float16"),
+        ({"vision_config": {"dtype": "float32"}, "text_config": {"dtype": "bfloat16"}}, "bfloat16"),
+        ({"dtype": None, "thinker_config": {"text_config": {"dtype": "bfloat16"}}}, "bfloat16"),
+        ({"quantization_config": {"dtype": "int8"}}, "float32"),
+    ],
+)
+def test_a_configs_dtype_may_be_that_of_its_parts(config, dtype):
+    assert saved_dtype(config) == dtype
 
 
 SPILLING = """

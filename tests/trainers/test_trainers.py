@@ -1,18 +1,13 @@
 """Runs a small driver for each library that is installed. `make trainers` installs them all."""
 
 import importlib.util
-import json
 import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 pytestmark = [pytest.mark.usefixtures("null"), pytest.mark.slow]
-DRIVERS = Path(__file__).with_name("drivers")
 MIB = 2**20
 
 
@@ -66,6 +61,10 @@ JOBS = {
     "trl-grpo": Job("trl", "with_trl.py grpo", 160.3, 36),
     "trl-command": Job("trl", TRL, 297.1, 36, 2, "DDP"),
     "zero-2": Job("deepspeed", f"{DEEPSPEED} with_deepspeed.py 2", 240.3, 96, 4, ZERO_2),
+    # Its own FusedAdam keeps what torch's does.
+    "zero-2-fused": Job(
+        "deepspeed", f"{DEEPSPEED} with_deepspeed.py 2 --fused", 240.3, 96, 4, ZERO_2
+    ),
     "zero-3": Job("deepspeed", f"{DEEPSPEED} with_deepspeed.py 3", 276.5, 80, 4, ZERO_3),
     "zero-2-offload": Job(
         "deepspeed", f"{DEEPSPEED} with_deepspeed.py 2 --offload", 140.3, 64, 4, ZERO_2
@@ -79,18 +78,9 @@ JOBS = {
     "sentence-transformers": Job(
         "sentence_transformers", "with_sentence_transformers.py", 76.3, 14, evaluates=True
     ),
+    "pyg": Job("torch_geometric", "with_pyg.py", 0, 1),
     "fastai": Job("fastai", "with_fastai.py", 233.6, 42, evaluates=True),
 }
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    pytest.importorskip("transformers")
-    folder = shutil.copytree(DRIVERS, tmp_path_factory.mktemp("trainers") / "project")
-    subprocess.run([sys.executable, "make_model.py", "model"], cwd=folder, check=True)
-    (folder / "data").mkdir()
-    (folder / "data/train.jsonl").write_text((json.dumps({"text": "w1 w2 " * 100}) + "\n") * 1000)
-    return folder
 
 
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)

@@ -8,7 +8,7 @@ import pytest
 from memkit.backends.selection import select_backend
 from memkit.records.command import Command
 from memkit.run.runs import Run, Schedule
-from tests.trainers.test_trainers import DEEPSPEED, FSDP, project  # noqa: F401
+from tests.trainers.test_trainers import DEEPSPEED, FSDP
 
 pytestmark = [
     pytest.mark.usefixtures("null"),
@@ -43,7 +43,7 @@ def both_ways(words, memory, **settings):
 @pytest.mark.parametrize("words", JOBS.values(), ids=JOBS)
 def test_it_has_the_peak_the_time_and_the_verdicts_of_every_step(
     words,
-    project,  # noqa: F811
+    project,
     tmp_path,
     monkeypatch,
 ):
@@ -74,7 +74,7 @@ def test_it_has_the_peak_the_time_and_the_verdicts_of_every_step(
 @pytest.mark.parametrize("name", ["plain", "two-models", "trainer"])
 def test_it_has_the_verdicts_of_every_step_around_the_smallest_card_that_holds_the_fragments(
     name,
-    project,  # noqa: F811
+    project,
     monkeypatch,
 ):
     monkeypatch.chdir(project)

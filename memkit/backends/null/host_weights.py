@@ -6,6 +6,7 @@ zeros (csrc/zeros.c).
 """
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -59,6 +60,7 @@ class HostWeights:
         }
         for operator in (*_SCALING_IN_PLACE, *_SHAPING_IN_PLACE, *_SCALING):
             shortcuts[operator] = self._keeping_zero(operator)
+        self._lock = threading.RLock()
         self._lasting = set(shortcuts)
         self._arithmetic: torch.library.Library | None = None
         hide_from_compiler(_Kernel.dispatch)
@@ -68,7 +70,9 @@ class HostWeights:
 
     def expect_arithmetic(self) -> None:
         """From when a weight is left out until training begins."""
-        if self._arithmetic is None:
+        with self._lock:  # loaders have threads
+            if self._arithmetic is not None:
+                return
             operators = set(_arithmetic_operators()) - self._lasting
             shortcuts = {each: partial(self._leave_result_out, each) for each in operators}
             shortcuts |= {each: partial(self._multiply, each) for each in _PRODUCTS}

@@ -1,0 +1,14 @@
+model_name_or_path: model
+flash_attn: fa2
+stage: sft
+do_train: true
+finetuning_type: lora
+dataset: chat
+dataset_dir: data
+template: default
+cutoff_len: 512
+per_device_train_batch_size: 4
+max_steps: 3
+bf16: true
+output_dir: trained
+report_to: none

@@ -1,0 +1,12 @@
+model: model
+model_type: llama
+template: default
+dataset: data/alpaca.json
+tuner_type: lora
+attn_impl: flash_attn
+max_length: 512
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 1
+max_steps: 3
+output_dir: trained
+report_to: none
