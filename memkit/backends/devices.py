@@ -78,6 +78,10 @@ class Device:
     def other_memory(self) -> OtherMemory:
         return OtherMemory()
 
+    def held_on_host(self) -> int | None:
+        """By tensors, now. Only where that is counted."""
+        return None
+
     def caveats(self, failed: bool) -> list[Caveat]:
         return []
 

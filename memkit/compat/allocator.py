@@ -1,6 +1,7 @@
 """The counters and the history of torch's CUDA caching allocator."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable
 from typing import Any, Literal
@@ -25,6 +26,12 @@ def take_segments(device_index: int) -> list[dict[str, Any]]:
     """Much quicker than a whole snapshot."""
     segments = torch.cuda.memory_snapshot(include_traces=False)
     return [segment for segment in segments if segment["device"] == device_index]
+
+
+def settings_variable() -> str:
+    """The one that torch reads: the older, if that is set."""
+    older = "PYTORCH_CUDA_ALLOC_CONF"
+    return older if older in os.environ else "PYTORCH_ALLOC_CONF"
 
 
 def change_settings(settings: str) -> None:

@@ -1,7 +1,10 @@
 """torch.compile: keeping it out of memkit's hooks, and noticing that it ran."""
 
+import logging
 import os
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +44,29 @@ def compilations() -> int:
     import torch._dynamo
 
     return int(torch._dynamo.utils.counters["frames"]["total"])
+
+
+def compiled_anything() -> bool:
+    return "torch._dynamo" in sys.modules and compilations() > 0
+
+
+def watch_fallbacks(note: Callable[[str], None]) -> ExitStack:
+    """`note` gets the reason whenever a compiled function runs as it is. torch only logs that."""
+
+    def read(record: logging.LogRecord) -> bool:
+        text, values = str(record.msg), record.args if isinstance(record.args, tuple) else ()
+        if "hit config." in text and len(values) > 2:
+            setting, limit, function = values[:3]
+            name = str(function).partition(" (")[0]
+            note(f"{name} has reached torch._dynamo.config.{setting} ({limit})")
+        elif "WON'T CONVERT" in text:
+            note("compiling failed, and torch._dynamo.config.suppress_errors hid that")
+        return True
+
+    logger, undo = logging.getLogger("torch._dynamo.convert_frame"), ExitStack()
+    logger.addFilter(read)
+    undo.callback(logger.removeFilter, read)
+    return undo
 
 
 def compiled_with_cold_cache() -> bool:

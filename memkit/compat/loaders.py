@@ -17,3 +17,9 @@ def index_sampler_of(batches: Any) -> Any:
 
 def set_index_sampler(batches: Any, sampler: Any) -> None:
     batches._index_sampler, batches._sampler_iter = sampler, iter(sampler)
+
+
+def prefetching_of(batches: Any) -> tuple[int, int, bool]:
+    """Its workers, the batches that each keeps ready, and whether those are pinned."""
+    workers = getattr(batches, "_num_workers", 0)
+    return workers, getattr(batches, "_prefetch_factor", 0) or 0, bool(batches._pin_memory)

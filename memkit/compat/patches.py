@@ -71,6 +71,16 @@ TRUNCATED_NORMAL = Patch(
 )
 NEW_ADAM = Patch("tries a fused optimizer, for --advise", "torch.optim.Adam.__init__")
 ZIP_CHECKSUMS = Patch("saves made-up weights unread", "torch.serialization.get_crc32_options")
+_SAVING = "gives a save a phase of its own"
+SAVE_STATE = Patch(_SAVING, "torch.nn.Module.state_dict")
+GATHER_STATE = Patch(
+    _SAVING,
+    *(
+        f"torch.distributed.checkpoint.state_dict.get_{x}state_dict"
+        for x in ("model_", "optimizer_", "")
+    ),
+    is_required=False,
+)
 LOAD_LIBRARY = Patch(
     "lets an extension run that has its own copy of the CUDA runtime",
     "ctypes.CDLL.__init__",

@@ -13,7 +13,7 @@ from memkit.common.reading import read_json
 from memkit.common.writing import write_atomically
 from memkit.records.attribution import Alive, Line
 from memkit.records.caveats import CaveatKind
-from memkit.records.measurement import Measurement, Status, headline
+from memkit.records.measurement import Measurement, Status, short_message
 from memkit.records.results_file import (
     check_sizes,
     convert,
@@ -108,7 +108,7 @@ def entry_of(result: Measurement) -> Entry:
         engine_fallback=result.has_caveat(CaveatKind.ENGINE_FALLBACK),
         at_peak=_causes(peak) if peak else None,
         at_steady_peak=_causes(steady) if steady else None,
-        message=headline(result.message),
+        message=result.why_out_of_memory or short_message(result.message),
         places=places,
         leaks=attribution.leaks if attribution else (),
     )

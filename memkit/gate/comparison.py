@@ -28,6 +28,7 @@ _UNCOUNTED_REMARK = (
 )
 _NOT_IN_EVERY_BASELINE = (
     *("peak_host_tensors", "evaluation_peak", "generation_peak"),
+    *("second_order_peak", "saving_peak"),
     *("peak_managed", "workspace_allowance", LEAK, "needed_allocated", "wanted_at_oom"),
 )
 
@@ -132,6 +133,8 @@ class Judge:
             verdict = self._judge_figures(name, old, new, [need])
             if verdict.ruling == "same":
                 verdict = replace(verdict, reason="out of memory, as before")
+        elif (old.status, new.status) == ("ok", "oom"):
+            verdict = _newly_out_of_memory(name, old, new)
         else:
             reason = f"it went from {old.status} to {new.status}"
             if new.message:
@@ -176,6 +179,24 @@ class Judge:
             leaks=new.leaks,
             lower_bounds=(old.lower_bound, new.lower_bound),
         )
+
+
+def _newly_out_of_memory(name: str, old: Entry, new: Entry) -> Judgement:
+    """Its old peak is set against its need, or where that is not known, against how far it came."""
+    verdict = Judgement(name, "regressed", f"it went from ok to oom: {new.message}")
+    figure = next(
+        (each for each in ("needed_allocated", "wanted_at_oom") if each in new.sizes), None
+    )
+    if figure is None:
+        return verdict
+    before = old.sizes["peak_allocated"]
+    return replace(
+        verdict,
+        changes=(Change(figure, before, new.sizes[figure], allowed=0),),
+        growth=explain(figure, old, new),
+        leaks=new.leaks,
+        lower_bounds=(old.lower_bound, False),
+    )
 
 
 def _why_lacking(figure: str, new: Entry) -> str:

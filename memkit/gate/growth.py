@@ -1,6 +1,7 @@
 """Works out which kinds, modules and lines grew between two peaks."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -97,7 +98,7 @@ def _largest(growth: Mapping[str, int]) -> list[tuple[str, int]]:
 
 
 def _line_growth(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, int]:
-    """A line that was edited, or moved to another function, is set against what it was."""
+    """A line that was edited, reformatted or moved is set against what it was."""
     gone = {key: size for key, size in old.items() if key not in new}
     growth = {key: size - old[key] for key, size in new.items() if key in old}
     likeness = [
@@ -110,12 +111,14 @@ def _line_growth(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, in
 
 
 def _likeness(before: str, after: str) -> float:
-    if _code(before) == _code(after):
+    """Of a statement over several lines, a key has only one, which starts as the statement does."""
+    old, new = (re.sub(r"""[\s'",]""", "", _code(key)) for key in (before, after))
+    if old == new:
         return 1.0
-    same_function = before.split(": ")[:2] == after.split(": ")[:2]
-    return (
-        difflib.SequenceMatcher(None, _code(before), _code(after)).ratio() if same_function else 0
-    )
+    if before.split(": ")[1:2] != after.split(": ")[1:2]:  # their functions, in whichever file
+        return 0.0
+    is_rewrapped = old in new or new in old
+    return max(is_rewrapped * _LEAST_LIKENESS, difflib.SequenceMatcher(None, old, new).ratio())
 
 
 def _code(key: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from memkit.common.sizes import KIB, format_bytes, parse_bytes
+from memkit.records.measurement import RARE_PHASES
 from memkit.records.results_file import FLOPS, TRANSFERS
 
 DEFAULT_TOLERANCE = "1%,2MiB"
@@ -15,7 +16,7 @@ ALWAYS_GATED = (
 )
 # A leak adds up over thousands of steps, so it cannot have the megabytes that a peak is allowed.
 _MOST_NEW_LEAK = KIB
-_PHASES = ("setup", "forward", "backward", "optimizer", "evaluation", "generation")
+_PHASES = ("setup", "forward", "backward", "optimizer", *RARE_PHASES)
 ON_REQUEST = {
     "phases": tuple(f"{phase}_peak" for phase in _PHASES),
     **{phase: (f"{phase}_peak",) for phase in _PHASES},

@@ -84,6 +84,7 @@ class Flops(Enum):
 @dataclass(frozen=True, kw_only=True)
 class Library:
     name: str  # as pip knows it
+    package: str = ""  # as Python does, if that differs
     tested: str  # the releases that its tests have run with
     patches: tuple[Patch, ...] = ()
     install: Callable[[Process], None] = lambda process: None  # applies them, on import
@@ -99,6 +100,7 @@ class Library:
     extensions: tuple[Extension, ...] = ()
     # It looks for every extension, uses one only when asked to, and fails if that is missing.
     only_glances: bool = False
+    dialect: Any = None  # see settings.py; for a trainer whose settings transformers parses
     # The methods that turn a model's checkpointing on, the newest first, with the flag each sets.
     checkpointing: Mapping[str, str] = field(default_factory=dict)
     parallelism: Mapping[str, str] = field(default_factory=dict)  # by the name of a module's class
@@ -107,6 +109,7 @@ class Library:
     bookkeeping: tuple[str, ...] = ()  # its attributes of modules, which backward sets back
     steady_optimizers: tuple[str, ...] = ()  # modules of those that do the same in every step
     storing_files: tuple[str, ...] = ()  # their code saves and loads tensors
+    loading_files: tuple[str, ...] = ()  # what their code puts on the card are weights
     attached_tensors: tuple[str, ...] = ()  # the attributes that it hangs on a parameter
     preloads: tuple[str, ...] = ()  # see `Loop.preloads`
 
@@ -161,6 +164,8 @@ class Checkpoints(Protocol):
 
 
 class Trial(Protocol):
+    length_cap: int
+
     def take_over(self, change: Change) -> bool: ...
     def applied(self, change: Change, edit: str) -> None: ...
     def refused(self, change: Change, reason: str = ...) -> None: ...
@@ -182,6 +187,8 @@ class Process:
     training: Training | None = None  # of a command
     checkpoints: Checkpoints | None = None  # the guard of a function on the null device
     trial: Trial | None = None  # the changes that advice is trying
+    trainer: str | None = None  # whose settings have been read
+    has_yaml: bool = False  # among its command's words
     loading: Loading | None = None
 
     @contextmanager

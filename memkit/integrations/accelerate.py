@@ -44,5 +44,6 @@ LIBRARY = Library(
     tested="1.16",
     patches=(CLIP,),
     install=_install,
+    loading_files=("accelerate/utils/modeling.py",),
     launcher=Launcher(("accelerate", "accelerate-launch", *_MODULES)),
 )

@@ -14,12 +14,11 @@ from memkit.integrations import (
     Hint,
     Library,
     Process,
-    Trial,
+    arguments,
     trainer,
 )
 from memkit.integrations.pretrained import PURPOSE, Layout, load_model
 from memkit.integrations.torch import DISTRIBUTED_TENSORS, INDUCTOR
-from memkit.records.advice import Change
 from memkit.records.caveats import Caveat, CaveatKind
 
 LOAD_MODEL = Patch(PURPOSE, "transformers.modeling_utils.PreTrainedModel.from_pretrained")
@@ -28,24 +27,12 @@ WARM_UP = Patch(
     "transformers.modeling_utils.caching_allocator_warmup",
     is_required=False,
 )
-SETTINGS = Patch(
-    "tries Trainer's own settings, for --advise",
-    "transformers.training_args.TrainingArguments.__post_init__",
-    is_required=False,
-)
 USE_KERNELS = Patch(
     "goes on with torch's own operators where the hub's kernels cannot be had",
     "transformers.modeling_utils.PreTrainedModel.set_use_kernels",
     is_required=False,
 )
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the newer name first
-# Trainer has a setting for each, which does more than the plain edit.
-_TRAINER_SETTINGS: dict[Change, tuple[tuple[str, ...], object]] = {
-    Change.FUSED_OPTIMIZER: (("optim",), "adamw_torch_fused"),
-    Change.CHECKPOINTING: (_CHECKPOINTING, True),
-    Change.BF16_AUTOCAST: (("bf16",), True),
-    Change.EIGHT_BIT_OPTIMIZER: (("optim",), "adamw_bnb_8bit"),
-}
 
 
 def _install(process: Process) -> None:
@@ -54,16 +41,17 @@ def _install(process: Process) -> None:
     trainer.install(process)
     if process.null_command:
         USE_KERNELS.apply_on_import(partial(_use_kernels, process))
-    if process.trial:
-        SETTINGS.apply_on_import(partial(_change_trainer, process.trial))
+    if process.trial or process.training:
+        arguments.install(process)
 
 
 LIBRARY = Library(
     name="transformers",
     tested="5.24 to 5.27",
-    patches=(LOAD_MODEL, WARM_UP, SETTINGS, *trainer.PATCHES, USE_KERNELS),
+    patches=(LOAD_MODEL, WARM_UP, *arguments.PATCHES, *trainer.PATCHES, USE_KERNELS),
     install=_install,
     only_glances=True,
+    loading_files=("transformers/core_model_loading.py",),
     hints=(
         Hint(
             (r"hub_kernels\.py", r"get_kernel"),
@@ -108,22 +96,6 @@ def _use_kernels(process: Process, use: Call, model: Any, *args: Any, **kwargs: 
             "torch's own operators were measured, which may keep more tensors"
         )
         process.caveats.append(Caveat(CaveatKind.HUB_KERNELS, message))
-
-
-def _change_trainer(trial: Trial, finish: Call, settings: Any) -> None:
-    for change, (names, value) in _TRAINER_SETTINGS.items():
-        present = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
-        if not (present and trial.take_over(change)):
-            continue
-        name = next(iter(present))
-        if value in present.values() or (name == "bf16" and settings.fp16):
-            trial.refused(change)
-        elif name == "optim" and present[name] not in ("adamw_torch", "adamw_torch_fused"):
-            trial.refused(change, "the optimizer is not torch's Adam or AdamW")
-        else:
-            setattr(settings, name, value)
-            trial.applied(change, f"{type(settings).__name__}({name}={value!r})")
-    finish(settings)
 
 
 def _saved_tensors(kind: Any, folder: Path, options: dict[str, Any]) -> dict[str, Any]:

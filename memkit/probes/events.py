@@ -43,6 +43,7 @@ class ModuleEntered(NamedTuple):
     args: tuple[Any, ...] = ()
     is_outermost: bool = True  # neither another module nor a backward has made the call
     with_gradients: bool = True
+    is_a_models: bool = True  # a data set's transform is a module too, and stays on the host
 
 
 class ModuleLeft(NamedTuple):
@@ -52,6 +53,7 @@ class ModuleLeft(NamedTuple):
     output: Any = None
     is_outermost: bool = True
     with_gradients: bool = True
+    is_a_models: bool = True
 
 
 class BackwardStarted(NamedTuple):
@@ -59,6 +61,7 @@ class BackwardStarted(NamedTuple):
 
     roots: Any = ()
     fills_gradients: bool = True  # `autograd.grad` does not, and is a part of some forward passes
+    builds_graph: bool = False
 
 
 class BackwardEnded(NamedTuple):
@@ -86,7 +89,28 @@ class GradientsCleared(NamedTuple):
     """By an optimizer's `zero_grad`."""
 
 
-_ENDINGS = (ModuleLeft, BackwardEnded, UpdateEnded)
+class SavingStarted(NamedTuple):
+    """Of the outermost call that gathers or writes a state."""
+
+
+class SavingEnded(NamedTuple):
+    pass
+
+
+class BatchLoaded(NamedTuple):
+    """By a DataLoader, and still on the host."""
+
+    batches: Any  # its iterator
+    batch: Any
+
+
+class SizeMadeUp(NamedTuple):
+    """A tensor has got this length from values that only a GPU can compute."""
+
+    length: int
+
+
+_ENDINGS = (ModuleLeft, BackwardEnded, UpdateEnded, SavingEnded)
 
 
 class Events:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
@@ -37,6 +37,8 @@ class TorchEvents(events.Events):
         self.needs_the_card = False  # for a call to be a model's
         self.forward: Callable[[events.ModelCalled, Callable[[], Any]], Any] | None = None
         self._pid = os.getpid()
+        self._is_a_models = True
+        self._is_saving = self._gathering_is_hooked = False
         self._in_backward = False  # on any thread, since autograd has one of its own
         hide_from_compiler(self._enter)
         hide_from_compiler(self._leave)
@@ -50,6 +52,8 @@ class TorchEvents(events.Events):
                 self._backward
             ),
             (events.UpdateStarted, events.UpdateEnded): self._hook_optimizers,
+            (events.SavingStarted, events.SavingEnded): self._hook_saving,
+            (events.BatchLoaded,): lambda: patches.NEXT_BATCH.apply(self._next_batch),
             (events.OptimizerMade,): lambda: patches.NEW_OPTIMIZER.apply(self._new_optimizer),
             (events.GradientsCleared,): lambda: patches.ZERO_GRAD.apply(self._zero_grad),
         }
@@ -87,13 +91,14 @@ class TorchEvents(events.Events):
         self.is_in_a_call = True
         try:
             if self.needs_the_card and not uses_the_card(module, args, kwargs):
-                return run(module, *args, **kwargs)  # as a data set's transform
+                self._is_a_models = False
+                return run(module, *args, **kwargs)
             self.send(call := describe_call(module, args, kwargs))
             if self.forward is None:
                 return run(module, *args, **kwargs)
             return self.forward(call, lambda: run(module, *args, **kwargs))
         finally:
-            self.is_in_a_call = False
+            self.is_in_a_call, self._is_a_models = False, True
 
     @contextmanager
     def as_if_called(self, call: events.ModelCalled) -> Iterator[None]:
@@ -130,20 +135,23 @@ class TorchEvents(events.Events):
     def _enter(self, module: nn.Module, args: Any) -> None:
         if is_outermost := self._outermost is None and not self._in_backward:
             self._outermost = module
-        self.send(events.ModuleEntered(module, args, is_outermost, torch.is_grad_enabled()))
+        how = is_outermost, torch.is_grad_enabled(), self._is_a_models
+        self.send(events.ModuleEntered(module, args, *how))
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if is_outermost := module is self._outermost and not self._in_backward:
             self._outermost = None
-        self.send(
-            events.ModuleLeft(module, args, kwargs, output, is_outermost, torch.is_grad_enabled())
-        )
+        how = is_outermost, torch.is_grad_enabled(), self._is_a_models
+        self.send(events.ModuleLeft(module, args, kwargs, output, *how))
 
     def _backward(self, run: Call, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward:
+        is_on_host = all(isinstance(root, Tensor) and root.is_cpu for root in args[0])
+        # As a library's test of itself, at its import. A loss can be on the host too.
+        is_idle = self.needs_the_card and is_on_host and not torch.cuda.memory_allocated()
+        if self._in_backward or is_idle:
             return run(*args, **kwargs)
         fills_gradients, has_failed = bool(kwargs.get("accumulate_grad")), True
-        self.send(events.BackwardStarted(args[0], fills_gradients))
+        self.send(events.BackwardStarted(args[0], fills_gradients, bool(args[3:] and args[3])))
         self._in_backward = True
         try:
             result, has_failed = run(*args, **kwargs), False
@@ -151,6 +159,27 @@ class TorchEvents(events.Events):
         finally:
             self._in_backward = False
             self.send(events.BackwardEnded(fills_gradients, has_failed))
+
+    def _hook_saving(self) -> ExitStack:
+        if not self._gathering_is_hooked:  # for good, since its module may be imported any time
+            self._gathering_is_hooked = True
+            patches.GATHER_STATE.apply_on_import(self._save)
+        return patches.SAVE_STATE.apply(self._save)
+
+    def _save(self, run: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_saving or self.is_in_a_call or torch.compiler.is_compiling():
+            return run(*args, **kwargs)
+        self.send(events.SavingStarted())
+        self._is_saving = True
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self._is_saving = False
+            self.send(events.SavingEnded())
+
+    def _next_batch(self, take: Call, batches: Any) -> Any:
+        self.send(events.BatchLoaded(batches, batch := take(batches)))
+        return batch
 
     def _new_optimizer(self, construct: Call, *args: Any, **kwargs: Any) -> None:
         self.send(events.OptimizerMade())

@@ -4,7 +4,9 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +15,7 @@ from memkit.integrations import deepspeed, libraries
 from memkit.probes.events import (
     BackwardEnded,
     BackwardStarted,
+    BatchLoaded,
     Events,
     Input,
     ModuleEntered,
@@ -21,6 +24,8 @@ from memkit.probes.events import (
     describe_input,
 )
 from memkit.probes.model_calls import MOST_TENSORS, shapes_of
+from memkit.probes.storages import tensors_in
+from memkit.records.advice import Change
 from memkit.records.measurement import INFERENCE_PHASES, Observed
 
 EVALUATION, GENERATION = INFERENCE_PHASES
@@ -55,6 +60,8 @@ class Observer:
         self._optimizers: dict[str, None] = {}
         self._parallelism: dict[str, None] = {}
         self._autocast: str | None = None
+        self._savings: set[Change] = set()
+        self._lengths: Counter[int] = Counter()
         self._subscription = events.subscribe(
             {
                 ModuleEntered: self._enter,
@@ -62,6 +69,7 @@ class Observer:
                 BackwardStarted: self._note_backward,
                 BackwardEnded: self._note_backward,
                 UpdateEnded: self._note_optimizer,
+                BatchLoaded: self._note_lengths,
             }
         )
 
@@ -77,6 +85,7 @@ class Observer:
     def restart(self) -> None:
         """The passes so far were no steps."""
         self._sizes, self._first_inputs, self.shapes_varied = {}, {}, False
+        self._backward_passes = self._most_backward_passes = 0
 
     def _largest_inputs(self) -> list[Input]:
         return sorted(self._sizes, key=self._sizes.__getitem__, reverse=True)[:_MOST_INPUTS]
@@ -98,6 +107,8 @@ class Observer:
             # A teacher or a reference model is called as in an evaluation, but never trained.
             evaluation=bool(self._evaluated & self._trained if self._trained else self._evaluated),
             generation=self._has_generated,
+            savings=tuple(change.title for change in Change if change in self._savings),
+            lengths=tuple(sorted(self._lengths.items())),
         )
 
     def _note_backward(self, event: BackwardStarted | BackwardEnded) -> None:
@@ -105,11 +116,19 @@ class Observer:
         self._backward_passes += self._in_backward and event.fills_gradients
 
     def _note_optimizer(self, event: UpdateEnded) -> None:
+        if type(event.optimizer) not in self._kinds:
+            self._kinds.add(type(event.optimizer))
+            self._savings.update(_savings_of(event.optimizer))
         if event.is_outermost:
             self._optimizers[type(event.optimizer).__name__] = None
 
+    def _note_lengths(self, event: BatchLoaded) -> None:
+        self._lengths.update(1 << (n - 1).bit_length() for n in _lengths_in(event.batch) if n)
+
     def _enter(self, call: ModuleEntered) -> None:
-        if self._in_backward or not self.is_active:
+        if self._in_backward and call.with_gradients:
+            self._savings.add(Change.CHECKPOINTING)
+        if self._in_backward or not (self.is_active and call.is_a_models):
             return
         if type(call.module) not in self._kinds:
             self._note_kind(call.module)
@@ -135,7 +154,7 @@ class Observer:
         return EVALUATION
 
     def _leave(self, call: ModuleLeft) -> None:
-        if not (call.is_outermost and self.is_active):
+        if not (call.is_outermost and self.is_active and call.is_a_models):
             return
         given = shapes_of(call.args, call.kwargs)[:MOST_TENSORS]
         if given and call.with_gradients:
@@ -156,6 +175,29 @@ class Observer:
             is_spread = type(parameter).__name__ == "DTensor"
             if is_spread and "FSDPModule" not in [kind.__name__ for kind in type(module).__mro__]:
                 self._parallelism["tensor parallelism"] = None
+
+
+def _savings_of(optimizer: Any) -> Iterator[Change]:
+    if any(group.get("fused") for group in optimizer.param_groups):
+        yield Change.FUSED_OPTIMIZER
+    state = tensors_in(list(getattr(optimizer, "state", {}).values()))
+    if any(tensor.itemsize == 1 and tensor.dim() for tensor in state):
+        yield Change.EIGHT_BIT_OPTIMIZER
+
+
+def _lengths_in(batch: Any) -> list[int]:
+    """Of a batch as transformers takes it: padded, or with sequences laid end to end."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not (isinstance(ids, torch.Tensor) and ids.is_cpu and ids.dim() == 2):
+        return []
+    mask, places = batch.get("attention_mask"), batch.get("position_ids")
+    if isinstance(places, torch.Tensor) and places.shape == ids.shape:
+        flat = places.flatten()
+        lengths = flat[flat.roll(-1) == 0] + 1
+        return lengths[lengths > 1].tolist()  # padding has the place 0
+    if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+        return mask.count_nonzero(1).tolist()
+    return [ids.shape[1]] * len(ids)
 
 
 def _elements(given: Input) -> int:

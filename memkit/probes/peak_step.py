@@ -1,18 +1,19 @@
 """Notes in which step, phase and input a job peaks, and what a typical step takes."""
 
+from collections import Counter
 from dataclasses import replace
 
 from memkit.common.curves import Curves
 from memkit.probes.events import Events, ModelCalled, WorkSkipped
 from memkit.records.measurement import INFERENCE_PHASES, PeakStep
 
-_STEPS_OF_AN_OPENING = 2
+_STEPS_OF_AN_OPENING, _MOST_INPUTS = 2, 4096
 
 
 class PeakWatch:
     def __init__(self, events: Events) -> None:
         self.step = 0
-        self.highest = -1
+        self.highest, self.elements_at_peak = -1, 0
         self.opening: list[tuple[int, str | None]] = []  # the first steps' peaks and inputs
         self._at_peak = PeakStep(number=0, phase="setup")
         self._latest: ModelCalled | None = None  # the largest since the last phase that had any
@@ -20,6 +21,7 @@ class PeakWatch:
         self._trained: ModelCalled | None = None  # the largest in this step
         self._step_peak, self._size, self._is_whole = 0, 0, True
         self._steps = Curves()
+        self._inputs: Counter[tuple[int, str | None]] = Counter()  # of steps, with their sizes
         events.subscribe({ModelCalled: self._note_call, WorkSkipped: self._note_skipping})
 
     @property
@@ -31,11 +33,19 @@ class PeakWatch:
         typical = self._steps.median()
         return replace(self._at_peak, typical_peak=None if typical is None else round(typical))
 
+    @property
+    def typical_inputs(self) -> tuple[int, str | None]:
+        """The elements of the median step's largest input, and its description."""
+        to_go = self._inputs.total() / 2
+        ranked = sorted(self._inputs.items(), key=lambda item: item[0][0])
+        return next((each for each, count in ranked if (to_go := to_go - count) <= 0), (0, None))
+
     def end_phase(self, phase: str, peak: int) -> None:
         if peak > self.highest:
             self.highest = peak
             self._at_peak = PeakStep(number=self.step, phase=phase, inputs=self.inputs)
-        if phase not in INFERENCE_PHASES:
+            self.elements_at_peak = self._latest.elements if self._latest else 0
+        if phase not in (*INFERENCE_PHASES, "saving"):
             self._step_peak = max(self._step_peak, peak)
         self._has_called = False
 
@@ -43,6 +53,8 @@ class PeakWatch:
         """Ends set-up, the first time."""
         trained = self._trained or ModelCalled(None)
         if steady and whole:
+            if len(self._inputs) < _MOST_INPUTS or (trained.elements, trained.text) in self._inputs:
+                self._inputs[trained.elements, trained.text] += 1
             self._steps.count(trained.kind, self._size)
             if self._is_whole and self._steps.wants(trained.kind, self._size):
                 self._steps.measure(trained.kind, self._size, self._step_peak)

@@ -11,10 +11,12 @@ from memkit.backends.selection import Backend, select_backend
 from memkit.common.errors import BackendUnavailableError
 from memkit.pytest_plugin import benchmark_json
 from memkit.pytest_plugin.gating import Gate, limit_objection, vram_limit
+from memkit.pytest_plugin.ids import id_of
 from memkit.pytest_plugin.matrices import case_of
 from memkit.pytest_plugin.options import backend_and_gpu
 from memkit.pytest_plugin.summary import ReportedResult
-from memkit.records.measurement import Measurement, Verdict
+from memkit.records.measurement import Measurement, Verdict, short_message
+from memkit.report.comparison import verdict_text
 from memkit.report.verdicts import verdict_line
 from memkit.run.progress import ProgressBar
 from memkit.run.runs import Run, Schedule, Workload
@@ -74,6 +76,7 @@ class Measurer:
         if workload == case_of(item) and chosen == self.backend:
             self._run_matrix_ahead(item, settings)
         result = self._measure(item, workload, Schedule(**settings), chosen)
+        fixture.fullname = id_of(fixture.fullname)
         benchmark_json.record(fixture, result, self._config)
         item.stash[_FIXTURE] = fixture
         with self._with_the_terminal():  # whose width its tables must fit
@@ -99,6 +102,9 @@ class Measurer:
     ) -> str | None:
         is_allowed_oom = allow_oom and result.status == "oom"
         if result.status not in ("ok", "unsupported") and not is_allowed_oom:
+            verdict = self._gate.verdict(id_of(item.nodeid), result) if self._gate else None
+            if verdict and verdict.changes and result.status == "oom":
+                return f"oom: {short_message(result.message)}\n{verdict_text(verdict)}"
             return f"{result.status}: {result.message}"
         if result.coverage and result.coverage.was_cut_short:
             return f"{result.coverage.ended_by}: the job was cut short; {verdict_line(result)}"
@@ -106,7 +112,7 @@ class Measurer:
             return verdict_line(result)
         objections = []
         if self._gate:
-            objections.append(self._gate.objection(item.nodeid, result))
+            objections.append(self._gate.objection(id_of(item.nodeid), result))
         if limit is not None:
             objections.append(limit_objection(limit, result))
         return "\n\n".join(filter(None, objections)) or None
@@ -174,7 +180,7 @@ class Measurer:
                 self._positions[item.nodeid],
             )
             reported = ReportedResult(
-                position, item.nodeid, item.name, fixture.extra_info["memkit"], row
+                position, id_of(item.nodeid), item.name, fixture.extra_info["memkit"], row
             )
             report.memkit = list(reported)
         return report

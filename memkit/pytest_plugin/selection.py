@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from memkit.gate.baseline import is_within, look_up
+from memkit.pytest_plugin.ids import id_of
 from memkit.records.results_file import UNMEASURED
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Selection:
         self._outcomes: dict[str, str] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._collected.add(item.nodeid)
+        self._collected.add(id_of(item.nodeid))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._files.add(report.nodeid)
@@ -47,7 +48,7 @@ class Selection:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
             if "memory_benchmark" in getattr(item, "fixturenames", ()) or self._has_entry(item):
-                self._selected[item.nodeid] = NOT_RUN
+                self._selected[id_of(item.nodeid)] = NOT_RUN
                 self._uses_memkit = True
         if self._gate:
             collected = set(map(self._gate.judge.known_as, self._collected))
@@ -68,18 +69,19 @@ class Selection:
         self._uses_memkit |= uses_memkit
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        name = id_of(report.nodeid)
         if hasattr(report, "memkit"):
-            self._measured.add(report.nodeid)
+            self._measured.add(name)
             if report.failed:
-                self.failed.add(report.nodeid)
+                self.failed.add(name)
         elif hasattr(report, "wasxfail") and report.skipped:
-            self._outcomes[report.nodeid] = "its test is marked xfail, and measured nothing"
+            self._outcomes[name] = "its test is marked xfail, and measured nothing"
         elif report.skipped:
-            self._outcomes[report.nodeid] = f"its test was skipped: {_skip_reason(report)}"
+            self._outcomes[name] = f"its test was skipped: {_skip_reason(report)}"
         elif report.failed:
-            self._outcomes[report.nodeid] = "its test failed before it measured"
+            self._outcomes[name] = "its test failed before it measured"
         elif report.when == "call":
-            self._outcomes[report.nodeid] = "its test passed without calling memory_benchmark"
+            self._outcomes[name] = "its test passed without calling memory_benchmark"
 
     def reasons(self) -> dict[str, str]:
         """Once the tests have run."""
@@ -96,7 +98,7 @@ class Selection:
 
     def _has_entry(self, item: pytest.Item) -> bool:
         gate = self._gate
-        return gate is not None and gate.judge.known_as(item.nodeid) in gate.entries
+        return gate is not None and gate.judge.known_as(id_of(item.nodeid)) in gate.entries
 
     def _why_not_collected(self, name: str) -> str:
         file = name.partition("::")[0]

@@ -9,12 +9,27 @@ class Change(Enum):
 
     EXPANDABLE_SEGMENTS = "expandable segments", "same"
     FUSED_OPTIMIZER = "fused optimizer", "rounding"
+    FUSED_LOSS = "fused loss", "rounding"
     CHECKPOINTING = "gradient checkpointing", "same"
+    HALF_BATCH = "half the micro-batch", "rounding"
+    BATCH_OF_ONE = "a micro-batch of one", "rounding"
+    SHARDING = "more sharding", "rounding"
+    OFFLOAD = "offload", "rounding"
     BF16_AUTOCAST = "bf16 autocast", "changed"
     EIGHT_BIT_OPTIMIZER = "8-bit optimizer", "changed"
+    LENGTH_CAP = "a cap on the length", "changed"
+    LORA = "LoRA", "changed"
+    QLORA = "QLoRA", "changed"
 
     def __init__(self, title: str, numbers: str) -> None:
         self.title, self.numbers = title, numbers
+
+
+# These can be made to any loop. The others are settings of a trainer.
+FOR_ANY_LOOP = (
+    *(Change.EXPANDABLE_SEGMENTS, Change.FUSED_OPTIMIZER, Change.CHECKPOINTING),
+    *(Change.BF16_AUTOCAST, Change.EIGHT_BIT_OPTIMIZER),
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +38,7 @@ class Application:
 
     change: Change
     was_applied: bool
-    text: str
+    text: str  # a line for each key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +52,8 @@ class Trial:
     peak_reserved: int | None = None
     saves_allocated: int | None = None  # negative if it costs
     saves_reserved: int | None = None
+    time_ratio: float | None = None  # of the whole job's estimate, or else of a step's
+    cut_share: float | None = None  # of the samples, by a cap on the length
     problem: str | None = None
 
 

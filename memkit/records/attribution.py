@@ -11,6 +11,9 @@ KINDS = (
     "optimizer_state",
     "activations",
     "temporaries",
+    "second_order_graph",
+    "evaluation_buffers",
+    "saved_state",
     "autocast_cache",
     "transfer_buffers",
     "library_workspace",
@@ -63,6 +66,7 @@ class Alive:
     calls: tuple[Line, ...] = ()
     library_lines: tuple[Line, ...] = ()
     tensors: tuple[LargeTensors, ...] = ()
+    made_up: int = 0  # of all these bytes, those whose size rests on a made-up value
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Moment:
 class Attribution:
     """`steady` is at steady_peak_allocated, and None where that equals the peak.
 
+    `training` is at the highest point of a command's training, if the peak lies outside that.
+
     The bytes of a leak are those that it adds with each step.
     """
 
@@ -85,6 +91,7 @@ class Attribution:
     steady: Alive | None = None
     timeline: tuple[Moment, ...] = ()
     leaks: tuple[Line, ...] = ()
+    training: Alive | None = None
 
 
 def kind_name(kind: str) -> str:
@@ -93,7 +100,7 @@ def kind_name(kind: str) -> str:
 
 @dataclass(frozen=True)
 class Finding:
-    """`bytes` is about what the cure would save. `message` gives the cause, and then the cure."""
+    """`bytes` is about what the cure would save. `message` has the cause, and any cure."""
 
     kind: str
     bytes: int

@@ -64,6 +64,15 @@ class Command:
                 )
         return tuple(sorted(set(ranks)))
 
+    @property
+    def has_yaml(self) -> bool:
+        """Among its words, and other than that of `accelerate launch`."""
+        pairs = zip(("", *self.words), map(str, self.words), strict=False)
+        return any(
+            word.endswith((".yaml", ".yml")) and "--config_file" not in f"{flag}{word}"
+            for flag, word in pairs
+        )
+
     def __str__(self) -> str:
         return shlex.join(map(str, self.words))
 

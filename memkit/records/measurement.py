@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 SCHEMA = 1
 INFERENCE_PHASES = ("evaluation", "generation")
+TRAINING_PHASES = ("forward", "second_order", "backward", "optimizer")
+RARE_PHASES = (*INFERENCE_PHASES, "second_order", "saving")  # the format has them only if they ran
 
 Status = Literal["ok", "oom", "error", "timeout", "crashed", "unsupported"]
 
@@ -131,6 +133,8 @@ class PhasePeaks:
     optimizer: int | None = None
     evaluation: int | None = None
     generation: int | None = None
+    second_order: int | None = None  # a backward that builds a graph
+    saving: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +162,9 @@ class Observed:
     backward_passes: int = 0  # the most in one step; above 1 with gradient accumulation
     evaluation: bool = False
     generation: bool = False
+    savings: tuple[str, ...] = ()  # the ways to save memory that were at work, as advice names them
+    # Of a loader's sequences of tokens: each power of two, and how many are above half of it.
+    lengths: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -236,6 +243,22 @@ class Measurement:
         return step if step <= done.total_steps else None
 
     @property
+    def why_out_of_memory(self) -> str | None:
+        """The need beside the card. One that is below the card's size takes some explaining."""
+        need, card = self.needed_allocated, self.environment.gpu_memory
+        if need is None or card is None:
+            return None
+        context = self.environment.context_allowance or 0
+        text = f"it needs {format_bytes(need)}, and the card has {format_bytes(card)}"
+        if need > card:
+            return text
+        text += f", of which the CUDA context takes {format_bytes(context)}"
+        if need + context <= card:
+            spare = format_bytes(card - context - need)
+            text += f"; the other {spare} were lost to the allocator's fragments and rounding"
+        return text
+
+    @property
     def paged_out(self) -> int:
         """How much of a paged optimizer's state the card has no room for at the peak."""
         if self.headroom is None or not self.peak_managed:
@@ -259,7 +282,14 @@ class Measurement:
     @property
     def is_lower_bound(self) -> bool:
         """True if a library's workspace is missing; `workspace_allowance` is then set."""
-        return self.has_caveat(CaveatKind.WORKSPACE)
+        return self.has_caveat(CaveatKind.WORKSPACE) and not self.rests_on_a_made_up_size
+
+    @property
+    def rests_on_a_made_up_size(self) -> bool:
+        """Then the peak on a card can be lower too."""
+        if self.attribution:
+            return self.attribution.peak.made_up > 0
+        return self.has_caveat(CaveatKind.MADE_UP_SHAPE)
 
     @property
     def headroom(self) -> int | None:
@@ -274,7 +304,7 @@ class Measurement:
     def to_dict(self) -> dict[str, Any]:
         """The record as JSON holds it."""
         record: dict[str, Any] = json.loads(json.dumps({"verdict": self.verdict, **asdict(self)}))
-        for phase in INFERENCE_PHASES:  # the format has these keys only for a run that had them
+        for phase in RARE_PHASES:
             if record["phase_peaks"] and record["phase_peaks"][phase] is None:
                 del record["phase_peaks"][phase]
         return record

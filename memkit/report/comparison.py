@@ -80,6 +80,10 @@ def ranked(comparison: Comparison) -> list[Judgement]:
     return sorted(comparison.verdicts, key=lambda verdict: _ORDER.index(verdict.ruling))
 
 
+def old_text(verdict: Judgement) -> str:
+    return verdict_row(verdict)[3]
+
+
 def verdict_row(verdict: Judgement) -> list[str]:
     if not verdict.changes:
         return [verdict.ruling, verdict.name, "-", "-", "-", "-"]
@@ -152,7 +156,7 @@ def add_to_job_summary(comparison: Comparison) -> None:
 
 
 def _details(verdict: Judgement) -> list[str]:
-    lines = [_code(verdict.reason)] if verdict.reason else []
+    lines = [_code(verdict.reason), ""] if verdict.reason else []
     lines += [f"- {_grew(c, _code(c.figure))}" for c in verdict.changes if c.difference > c.allowed]
     if verdict.remark:
         lines += ["", f"Note: {verdict.remark}."]

@@ -17,6 +17,7 @@ from memkit.report.tradeoffs import is_estimated, time_text
 from memkit.report.verdicts import peak_text, steps_text, verdict_line
 
 _MOST_ROWS, _MOST_ROWS_VERBOSE = 5, 15
+_KINDS_HEADER = "kind", "bytes", "share"
 _LEAST_SHARE = 0.02  # of the peak, for a row of the short report
 
 
@@ -50,10 +51,15 @@ def figure_rows(result: Measurement) -> list[tuple[str, str]]:
         "host tensors": _if_large(result.peak_host_tensors),
     }
     rows += [(name, format_bytes(size)) for name, size in sizes.items() if size is not None]
+    if result.attribution and (made_up := result.attribution.peak.made_up):
+        remark = "of the peak are tensors whose size is made up; on a card they can be any size"
+        rows.insert(1, ("made up", f"{format_bytes(made_up)} {remark}"))
     if result.message:  # a timeout's, with its likely cause
         rows.append(("cut short", outcome_text(result)))
     phases = asdict(result.phase_peaks).items() if result.phase_peaks else ()
-    by_phase = [f"{name} {format_bytes(size)}" for name, size in phases if size is not None]
+    by_phase = [
+        f"{kind_name(name)} {format_bytes(size)}" for name, size in phases if size is not None
+    ]
     if by_phase:
         rows.append(("phase peaks", ", ".join(by_phase)))
     if result.headroom is not None:
@@ -119,7 +125,7 @@ def _extent_text(result: Measurement) -> str:
 
 def _headroom_text(result: Measurement, headroom: int) -> str:
     room = format_bytes(headroom)
-    allowed = "the context and workspaces" if result.is_lower_bound else "the context"
+    allowed = "the context and workspaces" if result.workspace_allowance else "the context"
     if nccl := result.environment.nccl_allowance:
         least, most = nccl
         room += f" to {format_bytes(headroom + most - least)}"
@@ -162,9 +168,7 @@ def _oom_rows(result: Measurement) -> list[tuple[str, str]]:
         kinds = kind_rows(moment.alive)[:3] if moment.alive else []
         rows.append(("alive then", ", ".join([held, *(f"{k} {size}" for k, size, _ in kinds)])))
     if result.needed_allocated is not None:
-        context = format_bytes(result.environment.context_allowance or 0)
-        need = f"{format_bytes(result.needed_allocated)} allocated, plus {context} for the context"
-        rows.append(("would need", f"{need}; the card has {_card(result)}"))
+        rows.append(("need", str(result.why_out_of_memory)))
         smallest = f"{result.smallest_gpu}, on which it ran" if result.smallest_gpu else None
         if not result.has_caveat(CaveatKind.NO_SMALLEST_CARD):
             rows.append(("smallest card", smallest or "it ran on none that `memkit gpus` lists"))
@@ -188,7 +192,7 @@ def line_rows(lines: Iterable[Line]) -> list[list[str]]:
 
 def moment_text(attribution: Attribution) -> str:
     peak = attribution.peak
-    return f"step {peak.step}, {peak.phase}" if peak.step else "set-up"
+    return f"step {peak.step}, {kind_name(peak.phase)}" if peak.step else "set-up"
 
 
 def finding_text(finding: Finding) -> str:
@@ -225,7 +229,7 @@ def render_measurement(result: Measurement, title: str = "memkit", verbose: bool
 def advice_tables(result: Measurement) -> list[Table]:
     rows = advice_rows(result.advice) if result.advice else []
     return (
-        [Table("advice: each change was run alone", ADVICE_HEADER, rows, (0, 3, 4))] if rows else []
+        [Table("advice: each change was run alone", ADVICE_HEADER, rows, (0, 4, 5))] if rows else []
     )
 
 
@@ -239,18 +243,31 @@ def attribution_tables(result: Measurement, verbose: bool = False) -> list[Table
     def large(lines: Sequence[Line]) -> list[list[str]]:
         return line_rows(line for line in lines[:most] if line.bytes >= least)
 
-    kinds = [row for row in kind_rows(peak) if peak.kinds[row[0].replace(" ", "_")] >= least]
+    def kinds_of(alive: Alive) -> list[list[str]]:
+        return [
+            row for row in kind_rows(alive) if verbose or float(row[2][:-1]) >= 100 * _LEAST_SHARE
+        ]
+
     inner = [line for line in peak.library_lines if line not in peak.lines]
     tensors = [_tensor_row(each) for each in peak.tensors[:most] if each.bytes >= least]
     when = "the need, on a card without a limit" if result.status == "oom" else "the peak"
     tables = [
-        Table(
-            f"alive at {when} ({moment_text(attribution)})", ["kind", "bytes", "share"], kinds, (0,)
-        ),
+        Table(f"alive at {when} ({moment_text(attribution)})", _KINDS_HEADER, kinds_of(peak), (0,)),
         Table("largest lines", ["line", "bytes", "code"], line_rows(peak.lines[:most]), (0, 2)),
         Table("beneath them, in libraries", ["line", "bytes", "code"], large(inner), (0, 2)),
         Table("largest tensors", ["made at", "bytes", "tensors"], tensors, (0, 2)),
     ]
+    if training := attribution.training:
+        title = f"alive at the peak of training (step {training.step}, {kind_name(training.phase)})"
+        tables += [
+            Table(title, _KINDS_HEADER, kinds_of(training), (0,)),
+            Table(
+                "its largest lines",
+                ["line", "bytes", "code"],
+                line_rows(training.lines[:most]),
+                (0, 2),
+            ),
+        ]
     if verbose:
         modules = [[name, format_bytes(size)] for name, size in peak.modules.items()]
         leaks = line_rows(attribution.leaks[:most])

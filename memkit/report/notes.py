@@ -7,7 +7,7 @@ from memkit.common.sizes import format_bytes
 from memkit.records.advice import Advice, Trial
 from memkit.records.caveats import Caveat
 
-ADVICE_HEADER = ("change", "saves", "reserved", "numbers", "how")
+ADVICE_HEADER = ("change", "saves", "reserved", "time", "numbers", "how")
 _NUMBERS = {
     "same": "Training gives the same numbers",
     "rounding": "Training's numbers change by rounding only",
@@ -24,8 +24,9 @@ def advice_rows(advice: Advice) -> list[list[str]]:
             *trial.changes,
             _saving(trial.saves_allocated),
             _saving(trial.saves_reserved),
+            _time(trial),
             trial.numbers,
-            *trial.edits,
+            "; ".join([*trial.edits, *_cut(trial)]),
         ]
         for trial in ran
     ]
@@ -41,7 +42,17 @@ def advice_notes(advice: Advice) -> list[str]:
 def _fitting(trial: Trial) -> list[str]:
     peak = format_bytes(trial.peak_allocated or 0)
     head = f"It ran on this card, with a peak of {peak}, with {' and '.join(trial.changes)}"
-    return [f"{head}. {_NUMBERS[trial.numbers]}:", *(f"  {edit}" for edit in trial.edits)]
+    cost = f", in {_time(trial)} the time" if trial.time_ratio else ""
+    effects = "; ".join([_NUMBERS[trial.numbers], *_cut(trial)])
+    return [f"{head}{cost}. {effects}:", *(f"  {edit}" for edit in trial.edits)]
+
+
+def _time(trial: Trial) -> str:
+    return f"~{trial.time_ratio:.2f}x" if trial.time_ratio else "-"
+
+
+def _cut(trial: Trial) -> list[str]:
+    return [f"it cuts {trial.cut_share:.1%} of the samples"] if trial.cut_share else []
 
 
 def _saving(size: int | None) -> str:

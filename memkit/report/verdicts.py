@@ -5,7 +5,12 @@ from memkit.records.caveats import CaveatKind
 from memkit.records.measurement import INFERENCE_PHASES, Ending, Measurement, Verdict
 
 _ENDINGS = {Ending.TIMEOUT: " before the timeout", Ending.SIGNAL: " before it was interrupted"}
-_PHASES = {"optimizer": "the optimizer", "evaluation": "an evaluation"}
+_PHASES = {
+    "optimizer": "the optimizer",
+    "evaluation": "an evaluation",
+    "second_order": "a backward that builds a graph",
+    "saving": "a save",
+}
 _UNUSUAL = 1.02  # times a typical step's peak
 
 
@@ -94,7 +99,7 @@ def _moment(result: Measurement, step: int, phase: str, inputs: str | None) -> s
         text = " in set-up"
     elif done and step > done.steps and done.ended_by is Ending.ITSELF and result.status == "ok":
         text = " after the last step" if done.steps else ""
-        details += [_PHASES.get(phase, phase)] * (phase in INFERENCE_PHASES)
+        details += [_PHASES.get(phase, phase)] * (phase in (*INFERENCE_PHASES, "saving"))
     else:
         text = f" at step {step:,}"
         details.append(f"in {_PHASES.get(phase, phase)}")

@@ -9,7 +9,7 @@ from memkit.common.errors import BackendUnavailableError
 from memkit.common.sizes import format_bytes
 from memkit.records.caveats import Caveat, CaveatKind, Effect
 from memkit.records.measurement import Verdict, short_message
-from memkit.run.results import to_measurement
+from memkit.run.results import estimated_seconds, to_measurement
 from memkit.run.skipping import Execute, unless_it_fails, without_doubt_of_skipping
 from memkit.worker.protocol import Job, RerunReason, Result
 
@@ -74,6 +74,7 @@ def _with_its_need(job: Job, result: Result, execute: Execute) -> Result:
     result = replace(
         result,
         need=whole.memory,
+        need_seconds=estimated_seconds(roomy, whole),
         peak_step=whole.peak_step,
         observed=whole.observed,
         caveats=(*whole.caveats, *(c for c in result.caveats if c.kind is CaveatKind.FRAGMENTS)),

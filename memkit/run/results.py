@@ -94,6 +94,12 @@ def to_measurement(job: Job, result: Result, snapshot: FilePath | None = None) -
     )
 
 
+def estimated_seconds(job: Job, result: Result) -> float | None:
+    """Of the whole job, or else of one step."""
+    measured = to_measurement(job, result)
+    return measured.estimated_job_seconds or measured.estimated_step_seconds
+
+
 def _step_of(moment: AtOom | None, rank: int | None) -> PeakStep | None:
     if moment is None or moment.step is None or moment.phase is None:
         return None
@@ -147,7 +153,8 @@ def _with_code(attribution: Attribution) -> Attribution:
     """The text of a notebook's cells is known to this process alone."""
     steady = _filled(attribution.steady) if attribution.steady else None
     leaks = _filled_lines(attribution.leaks)
-    return replace(attribution, peak=_filled(attribution.peak), steady=steady, leaks=leaks)
+    training = _filled(attribution.training) if attribution.training else None
+    return Attribution(_filled(attribution.peak), steady, attribution.timeline, leaks, training)
 
 
 def _oom_with_code(moment: AtOom) -> AtOom:

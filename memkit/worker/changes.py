@@ -35,14 +35,15 @@ _NOTHING_TO_CHANGE = {
     Change.BF16_AUTOCAST: "no module was called",
     Change.EIGHT_BIT_OPTIMIZER: "the optimizer is not torch's Adam or AdamW",
 }
+_NO_TRAINER = "no trainer's settings were read"
 _EXPAND = "expandable_segments:True"
 
 
 class Changes:
     """Make it before the workload starts."""
 
-    def __init__(self, events: Events, wanted: Sequence[Change]) -> None:
-        self._wanted = wanted
+    def __init__(self, events: Events, wanted: Sequence[Change], length_cap: int = 0) -> None:
+        self._wanted, self.length_cap = wanted, length_cap
         self._done: dict[Change, Application] = {}
         self._by_a_library: set[Change] = set()
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -65,7 +66,8 @@ class Changes:
 
     def applications(self) -> tuple[Application, ...]:
         return tuple(
-            self._done.get(change) or Application(change, False, _NOTHING_TO_CHANGE[change])
+            self._done.get(change)
+            or Application(change, False, _NOTHING_TO_CHANGE.get(change, _NO_TRAINER))
             for change in self._wanted
         )
 
@@ -85,10 +87,10 @@ class Changes:
         return change in self._wanted
 
     def _expand_segments(self) -> None:
-        if allocator.take_snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"] == _EXPAND:
+        if allocator.take_snapshot()["allocator_settings"]["expandable_segments"]:
             return self.refused(Change.EXPANDABLE_SEGMENTS)
         allocator.change_settings(_EXPAND)
-        self.applied(Change.EXPANDABLE_SEGMENTS, f"PYTORCH_ALLOC_CONF={_EXPAND}")
+        self.applied(Change.EXPANDABLE_SEGMENTS, f"{allocator.settings_variable()}={_EXPAND}")
 
     def _fuse(self, construct: Call, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if type(optimizer) in _ADAMS and self._is_ours(Change.FUSED_OPTIMIZER):
@@ -150,8 +152,15 @@ class Changes:
 
     def _checkpoint(self, model: nn.Module) -> None:
         change, members = Change.CHECKPOINTING, list(model.modules())
-        flags = (getattr(each, flag, False) is True for each in members for _, flag in SWITCHES)
-        if any(flags) or any(map(is_checkpointed, members)):
+        flagged = [
+            m for m in members if any(getattr(m, flag, False) is True for _, flag in SWITCHES)
+        ]
+        if flagged and not any(each.training for each in flagged):
+            model.train()
+            return self.applied(
+                change, "model.train(), since it is switched on and skipped in eval mode"
+            )
+        if flagged or any(map(is_checkpointed, members)):
             return self.refused(change)
         if switch := use_own_checkpointing(model):
             return self.applied(change, switch)

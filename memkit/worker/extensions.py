@@ -48,27 +48,29 @@ class _Searches:
         self, folder: JobFolder, missing: Sequence[Extension], glancing: Sequence[str]
     ) -> None:
         self._folder, self._glancing = folder, glancing
-        self._names = {
-            name: each.name for each in missing for name in (*each.modules, *each.kernels_in)
-        }
+        self._names = {name: each for each in missing for name in (*each.modules, *each.kernels_in)}
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name in self._names:
-            interest = Interest.GLANCED if self._asker() in self._glancing else Interest.SOUGHT
-            self._folder.note_extension(self._names[name], interest)
+        if (extension := self._names.get(name)) is None:
+            return
+        *through, asker = self._packages_up_to_the_asker()
+        # The module that has its kernels may be of use to other packages too.
+        if name in extension.modules or not extension.modules.keys().isdisjoint(through):
+            interest = Interest.GLANCED if asker in self._glancing else Interest.SOUGHT
+            self._folder.note_extension(extension.name, interest)
 
-    def _asker(self) -> str:
-        """The package that wants to know, past Python's code and any that checks for others."""
+    def _packages_up_to_the_asker(self) -> Iterator[str]:
+        """That is the one that wants to know, past Python's code and any that checks for others."""
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             module = str(frame.f_globals.get("__name__"))
             package, is_importing = module.partition(".")[0], frame.f_code.co_name == "<module>"
             checks_for_others = module.endswith(".import_utils") and not is_importing
+            yield package
             # A package that lacks its kernels looks for them on behalf of its importer.
             if not (checks_for_others or package in (*_MACHINERY, *self._names)):
-                return package
+                return
             frame = frame.f_back
-        return ""
 
 
 class _StandIns:

@@ -111,6 +111,7 @@ class Job:
     sets_allowances_aside: bool = False  # by a rerun, if only they stand against a fit
     has_terminal: bool = False  # the caller's own input and output are the command's
     changes: tuple[Change, ...] = ()  # to make to the workload, for a trial
+    length_cap: int = 0  # for that change
     directory: str = field(default_factory=os.getcwd)
     import_path: tuple[str, ...] = ()
     # Set by whoever starts the process:
@@ -188,6 +189,7 @@ class Result:
     allocations_skipped: int = 0  # about so many, and frees
     opening: tuple[tuple[int, str | None], ...] = ()  # the peaks and inputs of its first steps
     cards: tuple[CardUse, ...] = ()
+    trainer: str | None = None  # whose settings it has read
     lifetime: tuple[float, float] = (0, 0)  # of its use of the device
     # Added by the caller:
     extensions: tuple[tuple[str, Interest, str], ...] = ()  # see `JobFolder.extensions`
@@ -196,6 +198,7 @@ class Result:
     held_back: HeldBack | None = None
     exit_status: int = 0
     need: MemoryFigures | None = None  # after an OOM: the figures on a card without a limit
+    need_seconds: float | None = None  # of the job there, or else of a step
     smallest_gpu: str | None = None
     advice: Advice | None = None
     seconds: float = 0.0

@@ -16,6 +16,8 @@ from memkit.probes.callers import TRAINER, authorship, running_sites
 from memkit.probes.events import (
     Events,
 )
+from memkit.probes.findings.evidence import Typical
+from memkit.probes.host import HostWatch
 from memkit.probes.ledger import Window
 from memkit.probes.peak_step import PeakWatch
 from memkit.probes.phases import PhaseProbe
@@ -46,6 +48,8 @@ class Recording:
                 job.snapshot,
                 may_pause=job.skip_unused_work,
             )
+        is_counted = device.held_on_host() is not None
+        self._host = HostWatch(events, lambda: device.held_on_host() or 0) if is_counted else None
         self.peak_watch = PeakWatch(events) if job.command else None
         self._phases = PhaseProbe(events, self._ledger, self._end_phase)
 
@@ -77,20 +81,27 @@ class Recording:
             caveats.append(Caveat(CaveatKind.COLLECTOR, message))
         return tuple(caveats)
 
+    def end_set_up(self, has_a_forward: bool) -> None:
+        self.end_step(steady=False)
+        if has_a_forward:
+            self._phases.count_set_up_as_forward()
+
     def end_step(self, steady: bool, whole: bool = True) -> None:
-        """Ends set-up, the first time. `whole` is False for what follows a script's last step."""
+        """`whole` is False for what follows a script's last step."""
         self._phases.end_step()
         past, self._step = self._step, self._ledger.reopen(self._step)
         if steady:
             self._steady_peak = max(self._steady_peak or 0, past.peak_allocated)
         if self._attribution:
             self._attribution.end_step(past.peak_allocated, steady, whole)
+        if self._host and steady and whole:
+            self._host.end_step()
         if self.peak_watch:
             self.peak_watch.end_step(steady, whole)
 
     def _end_phase(self, phase: str, past: Window) -> None:
         if self._attribution:
-            self._attribution.end_phase(phase, past.last.events)
+            self._attribution.end_phase(phase, past.last.events, past.peak_allocated)
         if self.peak_watch:
             self.peak_watch.end_phase(phase, past.peak_allocated)
 
@@ -138,18 +149,29 @@ class Recording:
         self._device.check_figures()
         peaks, reserved = self._phases.peaks, self._whole_run.peak_reserved or 0
         explained = (
-            self._attribution.finish(peaks, reserved, shapes_varied) if self._attribution else None
+            self._attribution.finish(peaks, reserved, shapes_varied, self._typical())
+            if self._attribution
+            else None
         )
         self._undo.close()
         attribution, findings = explained or (None, ())
+        findings += tuple(self._host.finish()) if self._host else ()
         snapshot = self._attribution.export_snapshot() if self._attribution else None
         return replace(self.so_far(), attribution=attribution, findings=findings, snapshot=snapshot)
 
+    def _typical(self) -> Typical | None:
+        if (watch := self.peak_watch) is None or not (peak := watch.peak_step.typical_peak):
+            return None
+        elements, inputs = watch.typical_inputs
+        ratio = watch.elements_at_peak / max(elements, 1)
+        return Typical(peak, inputs, watch.peak_step.inputs, ratio)
+
     def so_far(self) -> MemoryFigures:
+        other = self._device.other_memory()
         return MemoryFigures(
             peak_allocated=self._whole_run.peak_allocated,
             peak_reserved=self._whole_run.peak_reserved,
             steady_peak_allocated=self._steady_peak,
             phase_peaks=self._phases.peaks,
-            other=self._device.other_memory(),
+            other=self._host.with_full_queues(other) if self._host else other,
         )

@@ -29,6 +29,7 @@ from memkit.distributed import ranks
 from memkit.distributed.lone_rank import LoneRank
 from memkit.distributed.objects import ObjectExchange
 from memkit.integrations import Process, Training, libraries
+from memkit.probes.events import SizeMadeUp
 from memkit.probes.hooks import TorchEvents
 from memkit.probes.observer import Observer
 from memkit.probes.peak_step import PeakWatch
@@ -89,6 +90,7 @@ class Session:
         self._is_script = job.command is not None
         self._libraries = Process(guards_files=job.is_sandboxed)
         self._libraries.sandbox = folder if job.is_sandboxed or not job.command else None
+        self._libraries.has_yaml = job.command is not None and job.command.has_yaml
         self._has_guard = False
         self._rank: LoneRank | None = None
         self._caveat_sources: list[Callable[[], list[Caveat]]] = [lambda: self._libraries.caveats]
@@ -130,7 +132,9 @@ class Session:
             self._libraries.checkpoints = self.function_on_null.checkpoints
             self._caveat_sources.append(self.function_on_null.checkpoints.caveats)
         if self.job.changes:
-            self._libraries.trial = self._changes = Changes(self.events, self.job.changes)
+            self._libraries.trial = self._changes = Changes(
+                self.events, self.job.changes, self.job.length_cap
+            )
         for library in libraries():
             library.install(self._libraries)
 
@@ -171,6 +175,8 @@ class Session:
         """Starts CUDA, if that is the device."""
         self._found = replace(self._found, allocator_settings=allocator_settings())
         self._recording = Recording(self.events, self.device, self.job)
+        if self.null:
+            self.null.log.on_length_made_up = lambda n: self.events.send(SizeMadeUp(n))
         self.peak_watch = self._recording.peak_watch
         if self.job.count_work and (log := OPERATOR_LOG.load()):
             self.work = WorkCounter(log, self.device.torch_device)
@@ -198,9 +204,9 @@ class Session:
         """The script calls `sys.exit` while it handles this error."""
         self._handled = error
 
-    def end_set_up(self) -> None:
+    def end_set_up(self, has_a_forward: bool = False) -> None:
         assert self._recording is not None
-        self._recording.end_step(steady=False)
+        self._recording.end_set_up(has_a_forward)
 
     def count_work_from_here(self) -> None:
         """Until the step ends. The last step that is counted is the one that is reported."""
@@ -375,6 +381,7 @@ class Session:
             allocator_settings=self._found.allocator_settings,
             case=self._found.case,
             built=self._found.built,
+            trainer=self._libraries.trainer,
             applications=self._changes.applications() if self._changes else (),
             versions=imported_versions(_packages_with_memory(result.memory)),
             python=platform.python_version(),

@@ -23,7 +23,7 @@ _MOST_PROBING_PASSES = 32
 class Recorder(Protocol):
     """As a Session is."""
 
-    def end_set_up(self) -> None: ...
+    def end_set_up(self, has_a_forward: bool) -> None: ...
     def count_work_from_here(self) -> None: ...
     def end_step(self, steady: bool) -> None: ...
     def end_tail(self, steady: bool) -> None: ...
@@ -120,7 +120,7 @@ class StepFinder:
         if was_stopped and not has_evaluated:
             message = (
                 f"the run was ended after {steps:,} steps, before any evaluation; if the script "
-                "evaluates, that can peak higher, so let the whole job run"
+                "evaluates or saves, that can peak higher, so let the whole job run"
             )
             caveats.append(Caveat(CaveatKind.NO_EVALUATION, message))
         return caveats
@@ -131,12 +131,14 @@ class StepFinder:
             self._restart()  # those passes were a warm-up, or trials
 
     def _before_forward(self, call: ModelCalled | ModuleEntered) -> None:
+        if isinstance(call, ModuleEntered) and not call.is_a_models:
+            return
         self._end_set_up()
         if (isinstance(call, ModelCalled) or call.is_outermost) and call.with_gradients:
             self._before_training()
 
     def _before_backward(self, event: BackwardStarted) -> None:
-        self._end_set_up()
+        self._end_set_up(has_a_forward=True)
         if event.fills_gradients:
             self._before_training()
         self._in_backward = True
@@ -168,10 +170,10 @@ class StepFinder:
             if not self._in_backward:
                 self._end_step()
 
-    def _end_set_up(self) -> None:
+    def _end_set_up(self, has_a_forward: bool = False) -> None:
         if self._in_set_up:
             self._in_set_up = False
-            self._recorder.end_set_up()
+            self._recorder.end_set_up(has_a_forward)
             self._before_step()
 
     def _before_step(self) -> None:

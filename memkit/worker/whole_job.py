@@ -133,8 +133,8 @@ class WholeJob:
 
     # What the StepFinder tells.
 
-    def end_set_up(self) -> None:
-        self._session.end_set_up()
+    def end_set_up(self, has_a_forward: bool) -> None:
+        self._session.end_set_up(has_a_forward)
         if (work := self._session.work) and not work.is_counting_a_step:
             work.start(is_a_part=True)
         if self._clock:

@@ -1,13 +1,16 @@
 """Each rule names its cause, with about the bytes that its cure saves, and is silent once cured."""
 
 import gc
+import inspect
 import io
+import queue
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import memkit
 from memkit.compat.allocator import change_settings
@@ -148,7 +151,69 @@ def fragmentation(device, cured):
     return step
 
 
+def kept_views(device, cured):
+    model, x = layers(device, 2), torch.ones(4096, 1024, device=device)
+
+    @torch.no_grad()
+    def step():
+        rows = []
+        for _ in range(24):
+            row = model(x)[0]
+            rows.append(row.clone() if cured else row)
+            del row
+
+    return step
+
+
+def old_gradients(device, cured):
+    model = layers(device, 2, 4096)
+    optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(1, 4096, device=device)
+
+    def step():
+        loss = model(x).sum() + torch.ones(2**27, device=device).sum()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if cured:
+            optimizer.zero_grad()
+
+    return step
+
+
+def kept_result(device, cured):
+    model, x = nn.Linear(8, 8192, device=device), torch.ones(8192, 8, device=device)
+    model, last = nn.Sequential(model), {}
+
+    def step():
+        last["output"] = model(x)  # here
+        last["output"].sum().backward(inputs=[model[0].bias])
+        if cured:
+            del last["output"]
+
+    return step
+
+
+class Switched(nn.Module):
+    """As a block of transformers is."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.gradient_checkpointing, self.inner = True, layers(device, 8, 256)
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=False) if self.training else self.inner(x)
+
+
+def idle_checkpointing(device, cured):
+    model = nn.Sequential(*(Switched(device) for _ in range(12))).train(cured)
+    return lambda: model(torch.ones(8192, 256, device=device)).sum().backward()
+
+
 CAUSES = {
+    kept_views: "leak",
+    old_gradients: "old-gradients",
+    kept_result: "kept-result",
+    idle_checkpointing: "idle-checkpointing",
     autocast_cache: "autocast-cache",
     math_attention: "math-attention",
     logits: "logits",
@@ -160,6 +225,16 @@ CAUSES = {
     gathered_predictions: "leak",
     reference_cycle: "reference-cycle",
     fragmentation: "fragmentation",
+}
+
+
+SAYS = {
+    leak: "The list `",
+    kept_graphs: "with their autograd graphs",
+    gathered_predictions: ".cpu()",
+    kept_views: "The list `rows` holds views of 4.00 KiB, and each keeps its whole storage of 16.00",
+    kept_result: "`last`",
+    idle_checkpointing: "Call model.train()",
 }
 
 
@@ -181,7 +256,9 @@ def test_the_cause_is_named_with_its_line_and_what_the_cure_saves(null, workload
         assert finding.bytes == ill.peak_reserved - cured.peak_reserved
     else:
         assert finding.bytes == pytest.approx(ill.peak_allocated - cured.peak_allocated, rel=0.1)
-        assert source_line(finding.source).endswith("# here\n")
+        is_marked = "# here" in inspect.getsource(workload)
+        assert source_line(finding.source).endswith("# here\n") == is_marked
+    assert SAYS.get(workload, "") in finding.message
 
 
 def test_a_peak_that_the_collector_decides_has_a_caveat_also_without_attribution(null):
@@ -227,3 +304,66 @@ def test_gradients_that_fsdp_has_not_sharded_are_gradients(null, run):
     _, result = run(UNSHARDED, "--gpu=l4", "--world-size=16")
     assert result["findings"][0]["kind"] == "unsharded-gradients"
     assert result["breakdown"]["gradients"] >= 15 * 16 * MIB
+
+
+def hidden_holder(device):
+    model, x = layers(device, 2), torch.ones(4096, 1024, device=device)
+
+    @torch.no_grad()
+    def step():
+        kept = queue.SimpleQueue()  # whose members Python cannot list
+        for _ in range(12):
+            kept.put(model(x))
+
+    return step
+
+
+def graph_for_the_next_step(device):
+    model, x, losses = layers(device), torch.ones(8192, 1024, device=device), []
+
+    def step():
+        if losses:
+            losses.pop().backward()
+        losses.append(model(x).sum())
+
+    return step
+
+
+@pytest.mark.slow
+def test_what_was_not_seen_is_not_said(null):
+    hidden, late = map(
+        ok, memkit.sweep([hidden_holder, graph_for_the_next_step], gpu="l4", steps=2)
+    )
+    (finding,) = hidden.findings
+    assert finding.message.endswith("No Python name was found that holds it")
+    assert late.findings == ()
+
+
+def penalized(device):
+    model, x = layers(device), torch.ones(8192, 1024, device=device, requires_grad=True)
+
+    def step():
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    return step
+
+
+def picking(device):
+    weight, norm = torch.ones(64, device=device, requires_grad=True), nn.BatchNorm2d(4).to(device)
+
+    def step():
+        scores = norm(torch.randn(4, 4, 256, 256, device=device))
+        (scores[scores > 3][:, None] * weight).square().sum().backward()
+
+    return step
+
+
+@pytest.mark.slow
+def test_a_second_order_graph_and_made_up_sizes_are_shown_as_such(null):
+    second, picked = map(ok, memkit.sweep([penalized, picking], gpu="l4", steps=2))
+    assert (
+        second.phase_peaks.second_order and second.breakdown["second_order_graph"] >= 7 * 32 * MIB
+    )
+    assert picked.attribution.peak.made_up > 0.95 * picked.peak_allocated
+    assert picked.workspace_allowance and not picked.is_lower_bound and not picked.findings

@@ -20,8 +20,11 @@ def bytes_of(attend, *inputs):
 
     before, output = asked("current"), attend(*inputs)
     figures = [asked("current") - before, asked("peak") - before]
-    torch.autograd.grad(output, inputs, gradient)
-    return [*figures, asked("peak") - before]
+    output.backward(gradient)
+    figures.append(asked("peak") - before)
+    for each in inputs:
+        each.grad = None
+    return figures
 
 
 def tensors(*shapes):

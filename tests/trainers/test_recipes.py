@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -103,3 +104,44 @@ def test_it_gives_a_verdict_without_weights_and_names_its_attention(name, folder
     assert result["attribution"]["peak"]["lines"][0]["file"].startswith(recipe.package)
     assert result["peak_allocated"] / MIB == pytest.approx(recipe.peak, rel=0.02)
     assert set(folder.rglob("*")) - before == {folder / "r.json"}
+
+
+FULL_SIZE = {
+    "llamafactory": (
+        "llamafactory-cli train",
+        "llamafactory.yaml",
+        {"model_name_or_path": "large", "cutoff_len": 2048, "per_device_train_batch_size": 8},
+    ),
+    "axolotl": (
+        "axolotl train",
+        "axolotl.yaml",
+        {"base_model": "large", "sequence_len": 2048, "micro_batch_size": 8},
+    ),
+    "ms-swift": (
+        "swift sft",
+        "swift.yaml",
+        {"model": "large", "max_length": 2048, "per_device_train_batch_size": 8},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_the_keys_that_advice_gives_make_a_recipe_fit_with_the_advised_peak(name, folder):
+    import yaml
+
+    program, file, keys = FULL_SIZE[name]
+    subprocess.run([sys.executable, "make_model.py", "large", "wide"], cwd=folder, check=True)
+    write_samples(folder, [2000] * 24)
+    config = yaml.safe_load((folder / file).read_text()) | keys | {"max_steps": 2}
+    (folder / file).write_text(yaml.safe_dump(config))
+    words = "--gpu=rtx4090", "--with=flash-attn", *program.split(), file
+    done, result = run_in(name, folder, "--advise", *words)
+    assert result["verdict"] == "does-not-fit" and result["advice"]["fitting"], done.stderr
+    fitting = result["advice"]["fitting"]
+    assert fitting["time_ratio"] == pytest.approx(1, abs=0.5)
+    variables = [edit for edit in fitting["edits"] if edit.startswith("PYTORCH")]
+    pasted = yaml.safe_load("\n".join(edit for edit in fitting["edits"] if edit not in variables))
+    (folder / file).write_text(yaml.safe_dump(config | pasted))
+    done, result = run_in(name, folder, *words[:2], *variables, *words[2:])
+    assert result["verdict"] == "fits", done.stderr
+    assert result["peak_allocated"] == pytest.approx(fitting["peak_allocated"], rel=0.01)

@@ -74,6 +74,7 @@ class CaveatLog:
         self.decided_sizes: deque[int] = deque(maxlen=8)  # of the latest masks and picks made up
         self.on_made_up_read: Callable[[], None] = lambda: None
         self.on_made_up_size: Callable[[], None] = lambda: None
+        self.on_length_made_up: Callable[[int], None] = lambda length: None
         self.has_unread_weights = False  # so zeros that are moved to the device may be such
         self.on_download: Callable[[], None] = lambda: None  # of what may be weights
         self.on_stand_in_file: Callable[[], None] = lambda: None

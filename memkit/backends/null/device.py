@@ -68,6 +68,9 @@ class NullDevice(CudaDevice):
             largest_workspace=self.runtime.counter("largest_workspace") or None,
         )
 
+    def held_on_host(self) -> int | None:
+        return self.runtime.counter("held_on_host")
+
     def skip_unread_values(self, expects_reads: bool) -> None:
         """Before each step: may stop working out values that the steps have no use for."""
         if self.value_layer.effort is not Effort.FULL:

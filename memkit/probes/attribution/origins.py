@@ -108,6 +108,11 @@ class OriginLabeller:
         warnings.filterwarnings("ignore", message=f"(?s)Error detected in [^\n]*\n{_TAG}")
         return undo
 
+    @property
+    def latest_call(self) -> Site | None:
+        """The user's line that has last called a model on this thread."""
+        return self._calls.line
+
     def set_active(self, active: bool) -> None:
         """Between steps only. It stays subscribed, since compiled code would be compiled again."""
         self._active = active

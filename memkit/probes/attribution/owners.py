@@ -82,6 +82,11 @@ class Owners:
         bases = {base.__name__ for kind in kinds for base in kind.__mro__}
         return not bases.isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
 
+    def modules(self) -> list[tuple[nn.Module, str]]:
+        return [
+            (module, name) for ref, name in self._names.values() if (module := ref()) is not None
+        ]
+
     def parameters(self) -> list[Claim]:
         return self.claim("parameters", self._held(own_parameters))
 

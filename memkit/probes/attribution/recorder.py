@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from memkit.common.collector import collector_paused
+from memkit.common.sizes import MIB
 from memkit.compat import allocator, patches
 from memkit.compat.autograd import is_in_backward
+from memkit.compat.compiler import compiled_anything, watch_fallbacks
 from memkit.compat.modules import own_children
 from memkit.compat.tensors import nested_leaves
 from memkit.probes.attribution import kinds, totals
@@ -34,21 +36,25 @@ from memkit.probes.attribution.replay import (
     live_blocks,
     replay,
 )
+from memkit.probes.attribution.settings import Settings, read_settings
 from memkit.probes.attribution.shapes import Shapes
+from memkit.probes.attribution.surveys import Surveys
 from memkit.probes.attribution.totals import LeakWatch
+from memkit.probes.callers import Site, running_site
 from memkit.probes.events import (
     BackwardStarted,
     Events,
     ModelCalled,
+    SizeMadeUp,
     UpdateStarted,
     WorkSkipped,
 )
-from memkit.probes.findings.evidence import Evidence
+from memkit.probes.findings.evidence import Evidence, Typical, total
 from memkit.probes.findings.rules import find_causes
 from memkit.probes.ledger import Ledger
 from memkit.records.attribution import Alive, Attribution, Finding
 from memkit.records.caveats import Caveat, CaveatKind
-from memkit.records.measurement import INFERENCE_PHASES, PhasePeaks
+from memkit.records.measurement import INFERENCE_PHASES, TRAINING_PHASES, PhasePeaks
 
 # Python's copy of the history takes about 600 bytes an entry.
 _MOST_ENTRIES = 750_000
@@ -58,6 +64,9 @@ _STEPS_READ_ALWAYS = 16
 _MOST_EVENTS_UNREAD = 50_000
 # Why a step's history is kept.
 _SET_UP, _FIRST_STEP, _PEAK, _STEADY_PEAK = "set-up", "first step", "peak", "steady peak"
+_TRAINING_PEAK = "peak of training"
+_MOST_LENGTHS_NOTED = 16
+_SHARE_WORTH_A_SURVEY = 0.05  # of the peak, that a forward has left behind
 
 
 def _never_fails_the_run(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -112,12 +121,21 @@ class AttributionRecorder:
         self._is_setting_history = False
         self._undo = ExitStack()
         self._calls: list[ModelCall] = []  # in this step
-        self._open_call: tuple[int, int] | None = None
+        self._open_call: tuple[int, int, bool] | None = None
         self._shapes, self._held_before_step = Shapes(), 0
         self._largest_graph: int | None = None
         self._sharded_over = 1
         self._is_skipping = self.has_skipped_steps = False
         self._collections = collections
+        self._surveys, self._settings = Surveys(device.index), Settings()
+        self._has_recomputed = False
+        self._training_lines: set[Site | None] = set()
+        self._fallbacks: dict[Site | None, str] = {}
+        self._lengths: list[
+            tuple[int, int]
+        ] = []  # that were made up in this step, with their times
+        self._training_peak, self._highest_in_training = 0, -1  # in this step, and in any
+        self._undo.push(watch_fallbacks(lambda why: self._fallbacks.update({running_site(): why})))
         self._labeller = OriginLabeller(self._enter_module, self._leave_module)
         self._undo.push(self._labeller.install(events))
         self._undo.push(watch_attention(self._labeller.noting, self._shapes))
@@ -128,6 +146,7 @@ class AttributionRecorder:
                     BackwardStarted: self._before_backward,
                     ModelCalled: self._note_skipping,
                     WorkSkipped: self._note_skipping,
+                    SizeMadeUp: self._note_length,
                 }
             )
         )
@@ -153,9 +172,11 @@ class AttributionRecorder:
         return not self.has_every_peak or (self._has_paused and unrecorded > peak.peak // 1000)
 
     @_never_fails_the_run
-    def end_phase(self, phase: str, events: int) -> None:
+    def end_phase(self, phase: str, events: int, peak: int) -> None:
         if self._is_paused:
             return
+        if phase in TRAINING_PHASES:
+            self._training_peak = max(self._training_peak, peak)
         claims: list[Claim] = []
         if phase in ("forward", *INFERENCE_PHASES) and not self._is_skipping:
             claims = self._owners.parameters()
@@ -168,9 +189,14 @@ class AttributionRecorder:
     def end_step(self, peak: int, steady: bool, whole: bool) -> None:
         """Call after the step's last `end_phase`. `whole` is False for a script's tail."""
         reasons = self._reasons_to_keep(peak, steady)
+        if whole and not self._may_pause and self._training_peak > self._highest_in_training:
+            self._highest_in_training = self._training_peak
+            reasons.append(_TRAINING_PEAK)
         now, unread = self._ledger.update(), self._events_before_step
         if self._step > 1 and steady and whole:  # the first makes the optimizer's state
             self._leak_watch.note_step(now.blocks, now.requested, self._segments)
+            if self._leak_watch.is_worth_a_look and not self._is_paused:
+                self._surveys.take_between_steps()
         else:
             self._leak_watch.note_other(now.blocks, now.requested)
         self.has_skipped_steps = (
@@ -178,15 +204,20 @@ class AttributionRecorder:
         )
         if reasons or not (self._is_paused or self.has_skipped_steps):
             with collector_paused():
-                self._read_step(peak, reasons)
+                self._read_step(peak, reasons, whole)
             if steady and whole:
                 self._leak_watch.note_segments(self._segments)
         elif steady and self._is_paused:
             self._leak_watch.rule_out()
         self._step += 1
         self._whole_steps += whole and self._step > 1
-        self._calls, self._open_call = [], None
+        self._calls, self._open_call, self._lengths, self._training_peak = [], None, [], 0
+        self._surveys.end_step()
         self._held_before_step = allocator.read_totals(self._device.index)[0]
+
+    def _note_length(self, event: SizeMadeUp) -> None:
+        if event.length > 1 and len(self._lengths) < _MOST_LENGTHS_NOTED:
+            self._lengths.append((allocator.read_totals(self._device.index)[1], event.length))
 
     def _note_skipping(self, event: ModelCalled | WorkSkipped) -> None:
         self._is_skipping = isinstance(event, WorkSkipped) and self._step > _STEPS_READ_ALWAYS
@@ -207,25 +238,33 @@ class AttributionRecorder:
             history.step, history.phases = 0, [(end, "setup") for end, _ in history.phases]
         self._kept = dict.fromkeys((_SET_UP, _PEAK), self._kept[_PEAK]) if self._kept else {}
         self._highest[_STEADY_PEAK], self._leak_watch = -1, LeakWatch()
+        self._highest_in_training = -1
         self._step, self._whole_steps = 1, 0
 
     @_never_fails_the_run
     @collector_paused()
     def finish(
-        self, phase_peaks: PhasePeaks, peak_reserved: int, shapes_varied: bool
+        self,
+        phase_peaks: PhasePeaks,
+        peak_reserved: int,
+        shapes_varied: bool,
+        typical: Typical | None,
     ) -> tuple[Attribution, tuple[Finding, ...]] | None:
         """Frees cuBLAS's workspaces, so call it after the last peak has been read."""
         self._collections.collect_the_rest()
         self._label_workspaces()
         self._stop()
         peak, steady = self._kept[_PEAK], self._kept.get(_STEADY_PEAK)
-        by_step = {history.step: history for history in self._kept.values()}
+        by_step = {each.step: each for why, each in self._kept.items() if why != _TRAINING_PEAK}
         time, phase, alive = totals.blocks_at_peak(peak)
         leaks = self._leak_watch.leaks(shapes_varied)
         evidence = Evidence(
             history=peak,
             time=time,
-            alive=alive,
+            phase=phase,
+            alive=[block for block in alive if not block.has_made_up_size],
+            made_up_bytes=totals.peak_without(peak, {})
+            - totals.peak_without(peak, {b: 0 for b, _ in peak.changes if b.has_made_up_size}),
             steps=self._whole_steps,
             phase_peaks=phase_peaks,
             peak_reserved=peak_reserved,
@@ -234,6 +273,14 @@ class AttributionRecorder:
             shapes=self._shapes,
             collections=self._collections.collections,
             sharded_over=self._sharded_over,
+            surveys=self._surveys,
+            settings=self._settings,
+            # Compiled code runs no hooks, so nothing is known of it.
+            has_recomputed=self._has_recomputed or compiled_anything(),
+            training_lines=self._training_lines,
+            fallbacks=self._fallbacks,
+            first_step=self._kept.get(_FIRST_STEP),
+            typical=typical,
         )
         findings = find_causes(evidence)  # first, since it tells what a loop has kept
         attribution = Attribution(
@@ -241,12 +288,15 @@ class AttributionRecorder:
             self._alive_at_peak_of(steady) if steady and steady.peak < peak.peak else None,
             tuple(moment for step in sorted(by_step) for moment in totals.timeline(by_step[step])),
             leaks,
+            self._alive_in_training() if phase not in TRAINING_PHASES else None,
         )
         return attribution, findings
 
     @_never_fails_the_run
     def _before_backward(self, event: BackwardStarted) -> None:
         """Walking the graph takes time, so only one that holds more than any before is walked."""
+        if self._calls and self._calls[-1].builds_graph:
+            self._training_lines.add(self._labeller.latest_call)
         held = allocator.read_totals(self._device.index)[0] - self._held_before_step
         if not self._is_paused and (self._largest_graph is None or held > self._largest_graph):
             self._largest_graph = held
@@ -269,6 +319,13 @@ class AttributionRecorder:
         _, phase, alive = totals.blocks_at_peak(history)
         return totals.sum_up(alive, history.peak, history.step, phase, self._shapes)
 
+    def _alive_in_training(self) -> Alive | None:
+        if (history := self._kept.get(_TRAINING_PEAK)) is None or not self._highest_in_training:
+            return None
+        _, phase, alive = totals.blocks_at_peak(history, only=TRAINING_PHASES)
+        size = max(self._highest_in_training, sum(block.requested for block in alive))
+        return totals.sum_up(alive, size, history.step, phase, self._shapes)
+
     def export_snapshot(self) -> bytes | None:
         """The step with the peak, as pytorch.org/memory_viz opens it."""
         return None if self._snapshot is None else for_viewer(self._snapshot)
@@ -285,15 +342,25 @@ class AttributionRecorder:
             reasons.remove(_STEADY_PEAK)
         return reasons
 
-    def _read_step(self, peak: int, reasons: list[str]) -> None:
+    def _read_step(self, peak: int, reasons: list[str], whole: bool) -> None:
         if self._step < 2:
             self._owners.search()
             if torch.distributed.is_initialized() and self._owners.has_sharded_modules():
                 self._sharded_over = torch.distributed.get_world_size()
+            self._settings = read_settings(self._owners.modules())
         self._owners.allow_search()
         before, events = self._segments, self._ledger.update().events
         if reasons and not self._is_paused:
-            self._kept |= dict.fromkeys(reasons, self._replay(peak, events, _PEAK in reasons))
+            history = self._replay(peak, events, _PEAK in reasons)
+            history.is_whole = whole
+            self._kept |= dict.fromkeys(reasons, history)
+            left = [
+                block
+                for block in self._live.values()
+                if block.kind == "activations" and block.born >= history.start
+            ]
+            if _PEAK in reasons and total(left) > max(16 * MIB, _SHARE_WORTH_A_SURVEY * peak):
+                self._surveys.take()
         else:
             self._drop_history()
         self._boundaries, self._events_before_step = [], events
@@ -331,6 +398,7 @@ class AttributionRecorder:
             self._live, self._segments, trace, boundaries, start, sizes, kinds.classify
         )
         kinds.classify_what_is_held((block for block, came in changes if came), self._calls)
+        kinds.mark_made_up_sizes([block for block, came in changes if came], self._lengths)
         self._segments, self._claims = snapshot["segments"], None
         segments = [
             Segment(each["address"], each["total_size"], each["stream"], each["is_expandable"])
@@ -362,8 +430,12 @@ class AttributionRecorder:
             inputs = [(leaf, "") for leaf in nested_leaves(args) if isinstance(leaf, Tensor)]
             time = self._ledger.update().events - self._events_before_step
             self._boundaries.append(Boundary(time, self._owners.claim("activations", inputs)))
-        if outermost and len(self._calls) < _MOST_CALLS_NOTED and not is_in_backward():
-            self._open_call = id(module), allocator.read_totals(self._device.index)[1]
+        if outermost and is_in_backward():
+            self._has_recomputed = True
+        elif outermost and len(self._calls) < _MOST_CALLS_NOTED:
+            allocated, time = allocator.read_totals(self._device.index)
+            self._open_call = id(module), time, module.training
+            self._surveys.note_call(id(module), allocated)
         return name
 
     @_never_fails_the_run
@@ -374,7 +446,9 @@ class AttributionRecorder:
             outputs = (leaf for leaf in nested_leaves(output) if isinstance(leaf, Tensor))
             builds_graph = torch.is_grad_enabled() and any(t.requires_grad for t in outputs)
             end = allocator.read_totals(self._device.index)[1]
-            self._calls.append(ModelCall(*self._open_call, end, builds_graph))
+            self._calls.append(
+                ModelCall(*self._open_call[:2], end, builds_graph, self._open_call[2])
+            )
             self._open_call = None
 
     def _kept_peak(self, why: str) -> int:

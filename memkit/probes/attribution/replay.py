@@ -44,6 +44,7 @@ class Block:
     is_claimed: bool = False
     is_loose_gradient: bool = False
     freed_in_backward: bool = False
+    has_made_up_size: bool = False
     _sites: tuple[Site | None, Site | None] | None = None  # until they are first asked for
 
     @property
@@ -72,6 +73,7 @@ class ModelCall(NamedTuple):
     start: int
     end: int
     builds_graph: bool
+    is_training: bool = True  # the module's mode
 
 
 class Segment(NamedTuple):
@@ -103,6 +105,7 @@ class StepHistory:
     calls: list[ModelCall]
     segments: list[Segment]  # at its end
     sizes: BlockSizes
+    is_whole: bool = True  # or else what a script does after its last step
 
 
 def sites_of(record: Mapping[str, Any]) -> tuple[Site | None, Site | None]:

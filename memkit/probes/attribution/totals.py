@@ -25,10 +25,17 @@ _LONGEST_CODE = 160
 _FEWEST_STEPS_OF_A_LEAK = 2
 
 
-def blocks_at_peak(history: StepHistory) -> tuple[int, str, list[Block]]:
-    """The time of the peak, its phase, and what was alive."""
+def blocks_at_peak(history: StepHistory, only: Sequence[str] = ()) -> tuple[int, str, list[Block]]:
+    """The time of the peak, its phase, and what was alive. `only` limits it to those phases."""
     totals = _totals(history)
-    index = totals.index(max(totals))
+    starts = [0, *(end for end, _ in history.phases)]
+    moments = [
+        index
+        for start, (end, name) in zip(starts, history.phases, strict=False)
+        if name in only
+        for index in range(start + 1, end + 1)
+    ]
+    index = max(moments or range(len(totals)), key=totals.__getitem__)
     alive = dict.fromkeys(history.before)
     for block, came in history.changes[:index]:
         if came:
@@ -59,7 +66,8 @@ def sum_up(alive: Sequence[Block], allocated: int, step: int, phase: str, shapes
     del modules[""]
     largest = dict(sorted(modules.items(), key=lambda item: (-item[1], item[0]))[:_MOST_LISTED])
     lines = _lines(sites), _lines(calls), _lines(library_sites)
-    return Alive(step, phase, kinds, largest, *lines, _large_tensors(alive, shapes))
+    made_up = sum(block.requested for block in alive if block.has_made_up_size)
+    return Alive(step, phase, kinds, largest, *lines, _large_tensors(alive, shapes), made_up)
 
 
 def _large_tensors(alive: Sequence[Block], shapes: Shapes) -> tuple[LargeTensors, ...]:
@@ -123,6 +131,21 @@ def _leaks(first: Segments, last: Segments, steps: int, by_blocks: bool) -> tupl
     return _lines({site: size for site, size in each.items() if size >= _LEAST_LEAK})
 
 
+def peak_without(history: StepHistory, gone_from: Mapping[Block, int]) -> int:
+    """The step's peak if each of these blocks had been freed at that time."""
+    totals = _totals(history)
+    changes = [0] * (len(totals) + 1)
+    for block, time in gone_from.items():
+        start = max(time, block.born + 1, history.start) - history.start
+        end = (
+            len(totals) if block.died is None else min(block.died + 1 - history.start, len(totals))
+        )
+        if start < end:
+            changes[start] += block.size
+            changes[end] -= block.size
+    return max(size - gone for size, gone in zip(totals, accumulate(changes), strict=False))
+
+
 def _totals(history: StepHistory) -> list[int]:
     steps: Iterable[int] = (b.size if came else -b.size for b, came in history.changes)
     return list(accumulate(steps, initial=_size(history.before)))
@@ -170,6 +193,13 @@ class LeakWatch:
     def note_segments(self, segments: Segments) -> None:
         """After a step, if they were read."""
         self._last, self.steps = segments, self._steps_noted
+
+    @property
+    def is_worth_a_look(self) -> bool:
+        """Once, when a leak is first plain."""
+        return self._steps_noted == _FEWEST_STEPS_OF_A_LEAK and (
+            self._bytes_grow or self._blocks_grow
+        )
 
     def rule_out(self) -> None:
         self._blocks_grow = self._bytes_grow = False

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from memkit.common.sizes import MIB, format_bytes
+from memkit.compat.allocator import settings_variable
 from memkit.probes.attribution.replay import LARGEST_SMALL, Block, StepHistory
 from memkit.probes.findings.evidence import Evidence, main_source
 from memkit.records.attribution import Finding
@@ -17,7 +18,7 @@ _LARGE_PAGE, _SMALL_PAGE = 20 * MIB, 2 * MIB
 def fragmentation(seen: Evidence) -> Iterator[Finding]:
     history = seen.history
     least = max(_LEAST_GAP, _LEAST_SHARE * seen.peak_reserved)
-    if seen.peak_reserved - history.peak < least:
+    if seen.peak_reserved - history.peak < least or seen.matters(seen.made_up_bytes):
         return
     expandable = _reserved_with_expandable_segments(history)
     is_expandable = any(segment.is_expandable for segment in history.segments)
@@ -25,7 +26,7 @@ def fragmentation(seen: Evidence) -> Iterator[Finding]:
     if seen.peak_reserved - expandable < least or (is_expandable and limit is None):
         return
     cause, pinning = _main_cause(seen)
-    setting = "PYTORCH_ALLOC_CONF=expandable_segments:True" + (" alone" if limit else "")
+    setting = f"{settings_variable()}=expandable_segments:True" + (" alone" if limit else "")
     message = (
         f"fragmentation: {format_bytes(seen.peak_reserved)} is reserved for a peak of "
         f"{format_bytes(history.peak)}, mostly since {cause}. With {setting} about "

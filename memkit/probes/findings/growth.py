@@ -6,26 +6,40 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from memkit.common.sizes import KIB, format_bytes
+from memkit.probes.attribution.holders import Survey
 from memkit.probes.attribution.origins import makes_graph_nodes
 from memkit.probes.attribution.replay import Block
 from memkit.probes.findings.evidence import Evidence, main_source, total, within_library
+from memkit.probes.findings.holding import Explanation, explain
 from memkit.records.attribution import Finding
 
 _LEAST_LEAK = 32 * KIB  # a step; a list of losses stays below it
 _FEWEST_ROUNDS = 4
 _GROWING_SHARE = 0.8  # of a loop's rounds
-_LARGEST_SCALAR = 8
-_KEEP_LESS = "keep only what is needed, and move that to the host with .cpu() or .item()"
+_KEEP_LESS = "Keep only what is needed, and move that to the host with .cpu() or .item()"
+_FEWER_ROUNDS = (
+    "It is made anew, and longer, in each round, as a key-value cache is: generate fewer tokens, "
+    "or for a smaller batch"
+)
 
 
 def leak_between_steps(seen: Evidence) -> Iterator[Finding]:
     each = sum(line.bytes for line in seen.leaks)
     if each >= _LEAST_LEAK:
+        places, found = {line.place for line in seen.leaks}, seen.surveys.latest
+        kept = [block for block in seen.surveys.blocks if str(block.site) in places]
+        why = _explain(found, kept)
         message = (
-            f"a leak: {format_bytes(each)} more stays allocated after each step, so a longer run "
-            f"will run out of memory. Something keeps what this line makes; {_KEEP_LESS}"
+            f"a leak: {format_bytes(each)} more of what this line makes stays allocated after each "
+            f"step, so a longer run will run out of memory. {why.text}"
         )
-        yield Finding("leak", each * seen.leaking_steps, seen.leaks[0].place, message)
+        size = round(each * seen.leaking_steps * why.share)
+        yield Finding("leak", size, seen.leaks[0].place, message)
+
+
+def _explain(found: Survey | None, kept: Sequence[Block], cure: str = _KEEP_LESS) -> Explanation:
+    may_be_graphs = total(b for b in kept if makes_graph_nodes(b.site)) > total(kept) / 2
+    return explain(found, {b.address: b.requested for b in kept}, may_be_graphs, cure)
 
 
 def growth_in_a_loop(seen: Evidence) -> Iterator[Finding]:
@@ -34,32 +48,53 @@ def growth_in_a_loop(seen: Evidence) -> Iterator[Finding]:
         block
         for block, came in seen.history.changes
         if came and not (block.is_claimed or block.freed_in_backward or block.is_loose_gradient)
-        if block.kind not in ("autocast_cache", "library_workspace", "transfer_buffers")
+        if block.kind
+        not in ("autocast_cache", "library_workspace", "transfer_buffers", "saved_state")
+        if not block.has_made_up_size
     ]
     loops = (_grown(rounds, own, seen) for rounds, own in _loops(seen, blocks))
     size, rounds, kept = max(loops, key=lambda loop: loop[0], default=(0, 0, []))
     if not seen.matters(size):
         return
-    has_graph = any(call.builds_graph for call in seen.history.calls if call.end > kept[0].born)
-    has_graph = has_graph and total(b for b in kept if b.is_from_a_forward) > size / 2
-    growth = f"memory grows by {format_bytes(size // rounds)} in each of {rounds} rounds of a loop"
-    if has_graph:
-        scalars = [b for b in kept if b.requested <= _LARGEST_SCALAR and makes_graph_nodes(b.site)]
-        message = (
-            f"a leak: {growth}, since a result is kept with its autograd graph, and so with all "
-            f"its activations, from {main_source(kept)}. Run the loop under torch.no_grad(), or "
-            "keep loss.item() instead"
-        )
-        # Of the lines that compute with the loss, the last is the likeliest to keep it.
-        yield Finding("leak", size, main_source(scalars[-1:] or kept), message)
+    found, then = _survey_of(kept, seen)
+    why = _explain(
+        found, then, _FEWER_ROUNDS if _is_made_anew_each_round(kept, seen) else _KEEP_LESS
+    )
+    source = main_source(kept)
+    if why.graph_address is None:
+        for block in (block for block in kept if block.kind == "temporaries"):
+            block.kind = "other"
     else:
-        for block in kept:
-            if block.kind == "temporaries":
-                block.kind = "other"
-        cure = f"Gathered results do that: {_KEEP_LESS}"
-        if _is_made_anew_each_round(kept, seen):
-            cure = "A key-value cache does that: generate fewer tokens, or for a smaller batch"
-        yield Finding("leak", size, main_source(kept), f"{growth}{within_library(kept)}. {cure}")
+        assert found is not None
+        keepers = [b for b in _alive_at(found.time, seen) if b.address == why.graph_address]
+        source = main_source(keepers) or source
+    growth = f"memory grows by {format_bytes(size // rounds)} in each of {rounds} rounds of a loop"
+    yield Finding(
+        "leak", round(size * why.share), source, f"{growth}{within_library(kept)}. {why.text}"
+    )
+
+
+def _alive_at(time: int, seen: Evidence) -> list[Block]:
+    made = (block for block, came in seen.history.changes if came)
+    return [b for b in made if b.born < time and (b.died is None or b.died >= time)]
+
+
+def _survey_of(kept: Sequence[Block], seen: Evidence) -> tuple[Survey | None, list[Block]]:
+    """The one that was taken while most of such blocks were alive, and those."""
+    sites, history = {(b.site, b.library_site) for b in kept}, seen.history
+    pairs = [
+        (
+            each,
+            [
+                b
+                for b in _alive_at(each.time, seen)
+                if (b.site, b.library_site) in sites and not b.is_claimed
+            ],
+        )
+        for each in seen.surveys.every
+        if history.start <= each.time <= history.start + len(history.changes)
+    ]
+    return max(pairs, key=lambda pair: total(pair[1]), default=(None, []))
 
 
 def _is_made_anew_each_round(kept: Sequence[Block], seen: Evidence) -> bool:

@@ -13,6 +13,13 @@ from memkit.probes.attribution.replay import Block
 from memkit.probes.findings.evidence import Evidence, main_source, total, within_library
 from memkit.probes.findings.fragmentation import fragmentation
 from memkit.probes.findings.growth import growth_in_a_loop, leak_between_steps
+from memkit.probes.findings.surplus import gradient_buckets, kept_result, old_gradients
+from memkit.probes.findings.unusual import (
+    compile_fallback,
+    gathered_state,
+    idle_checkpointing,
+    unusual_step,
+)
 from memkit.records.attribution import Finding
 
 _DOMINATING_SHARE = 1 / 3
@@ -21,15 +28,20 @@ _LOADERS = tuple(str(Path(file)) for library in libraries() for file in library.
 
 
 def find_causes(seen: Evidence) -> tuple[Finding, ...]:
-    """The largest first."""
+    """The largest first, after any that says why there is so much more than there should be."""
     # A cycle or a graph that is never used is the better explanation of the same growth.
     in_a_loop = [*_reference_cycles(seen)] or [*growth_in_a_loop(seen)] or [*_unused_graph(seen)]
+    reasons = [*compile_fallback(seen)] or [*unusual_step(seen)]
+    reasons += idle_checkpointing(seen)
     rules = (
         *(leak_between_steps, fragmentation, _autocast_cache, _math_attention, _logits),
-        *(_foreach_temporaries, _loaded_checkpoint, _unsharded_gradients),
+        *(_foreach_temporaries, _loaded_checkpoint, _unsharded_gradients, gathered_state),
+        *(gradient_buckets, old_gradients, kept_result),
     )
     found = [*in_a_loop, *(finding for rule in rules for finding in rule(seen))]
-    return tuple(sorted(found, key=lambda finding: -finding.bytes))
+    if any(finding.kind == "leak" for finding in found):  # it explains a higher step better
+        reasons = [finding for finding in reasons if finding.kind != "unusual-step"]
+    return *reasons, *sorted(found, key=lambda finding: -finding.bytes)
 
 
 def _largest(blocks: list[Block], count: int = 1) -> int:
@@ -97,9 +109,13 @@ def _foreach_temporaries(seen: Evidence) -> Iterator[Finding]:
 
 def _unused_graph(seen: Evidence) -> Iterator[Finding]:
     backwards = [
-        seen.history.start + end for end, name in seen.history.phases if name == "backward"
+        seen.history.start + end
+        for end, name in seen.history.phases
+        if name in ("backward", "second_order")
     ]
     calls = [call for call in seen.history.calls if call.builds_graph and call.start < seen.time]
+    # A graph that outlives its step may be used in the next.
+    may_be_used_later = seen.history.is_whole and any(call.is_training for call in calls[-2:])
     blocks = [
         block
         for block in seen.alive
@@ -107,6 +123,7 @@ def _unused_graph(seen: Evidence) -> Iterator[Finding]:
         if any(
             call.start <= block.born < call.end <= (block.died or call.end) for call in calls[-2:]
         )
+        if block.call not in seen.training_lines and (block.freed or not may_be_used_later)
         if not any(block.born < end <= (block.died or end) for end in backwards)
     ]
     # Without a graph a layer still has its input and its output.

@@ -1,4 +1,4 @@
-"""Writes a Llama's config and a tokenizer, and no weights: make_model.py FOLDER [3b|70b]."""
+"""Writes a Llama's config and a tokenizer, and no weights: make_model.py FOLDER [wide|70b]."""
 
 import sys
 
@@ -8,7 +8,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 WORDS = ["<pad>", "<eos>", "<unk>", *(f"w{number}" for number in range(100))]
 SIZES = {
     "small": (4096, 512, 1024, 2, 8, 8),
-    "3b": (128256, 3072, 8192, 28, 24, 8),
+    "wide": (128256, 4096, 14336, 2, 32, 8),  # two layers of an 8B
     "70b": (128256, 8192, 28672, 80, 64, 8),
 }
 

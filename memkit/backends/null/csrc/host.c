@@ -18,7 +18,8 @@ struct block { char *start; size_t size; bool is_counted, is_left_out; struct bl
 #define LISTS 65536
 static struct block *lists[LISTS + 1];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static size_t held;
+size_t memkit_null_held_on_host;
+#define held memkit_null_held_on_host
 size_t memkit_null_peak_host;
 /* What the value layer computes on the CPU, a real run would not. It calls operators, whose CPU
  * tensors are real, and those call it again; so each call remembers how many were running. */

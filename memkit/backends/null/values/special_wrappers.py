@@ -231,9 +231,11 @@ class DataDependentShape(AnsweringWrapper):
             result = self.launch(keys, args, kwargs)
         if outermost and (certainty != EXACT or expected is None):
             self.context.caveats.add_made_up_shape()
+        log, count = self.context.caveats, args[0].numel()
+        if certainty == UNKNOWN or (certainty != EXACT and count in log.decided_sizes):
+            log.on_length_made_up(len(flatten([result if expected is None else expected])[0]))
         if expected is None:
             return result
-        log, count = self.context.caveats, args[0].numel()
         log.known_reads["count"] += 1
         # What is picked under no_grad is for a metric, and the most that could be is a bound.
         is_a_guess = certainty != EXACT and count in log.decided_sizes and torch.is_grad_enabled()
