@@ -32,4 +32,3 @@ class Interest(Enum):
 
     GLANCED = auto()  # a library has looked for it, and would not have used it unasked
     SOUGHT = auto()
-    WANTED_MORE = auto()  # a module that the stand-in lacks

@@ -74,12 +74,12 @@ class JobFolder:
     def service_ports(self) -> set[int]:
         return {int(port) for (port,) in self._notes("service")}
 
-    def note_extension(self, name: str, interest: Interest, module: str = "") -> None:
-        (self.path / f"extension-{interest.name}-{module}-{name}").touch()
+    def note_extension(self, name: str, interest: Interest) -> None:
+        (self.path / f"extension-{interest.name}-{name}").touch()
 
-    def extensions(self) -> list[tuple[str, Interest, str]]:
+    def extensions(self) -> list[tuple[str, Interest]]:
         notes = sorted(self._notes("extension"))
-        return [("-".join(name), Interest[interest], module) for interest, module, *name in notes]
+        return [("-".join(name), Interest[interest]) for interest, *name in notes]
 
     def refuse(self, reason: str) -> None:
         """Why the command cannot be measured. It is text, which any Python and csrc/ can write."""

@@ -33,7 +33,6 @@ class Site(NamedTuple):
         return f"{short_path(self.file)}:{self.number}"
 
 
-@functools.cache
 def _program() -> tuple[str | None, str | None]:
     """The console script that this process runs, and the package that is its program."""
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
@@ -49,14 +48,16 @@ def _program() -> tuple[str | None, str | None]:
     return None, None
 
 
+_SCRIPT, _TRAINER = _program()  # now, since a trainer may put its recipe in `__main__`'s place
+
+
 @functools.cache
 def authorship(file: str) -> int:
-    script, package = _program()
-    if file == script:
+    if file == _SCRIPT:
         return MACHINERY
     if file.startswith((_PACKAGE, _TORCH)):
         return LIBRARY if file.startswith((*_OWN_WORKLOADS, *_TORCH_CALLERS)) else MACHINERY
-    if f"{_INSTALLED}{package}{os.sep}" in file:
+    if f"{_INSTALLED}{_TRAINER}{os.sep}" in file:
         return TRAINER
     if _INSTALLED in file or file == "<string>":
         return LIBRARY

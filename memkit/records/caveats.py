@@ -103,8 +103,6 @@ class CaveatKind(StrEnum):
     """The script failed for want of a compiled extension. The message says what to do."""
     WITHOUT_EXTENSION = "without-extension"
     """The job would use a package that is not installed here. If it will have it, pass `--with`."""
-    PARTIAL_STAND_IN = "partial-stand-in"
-    """The job wanted a part of a package that its stand-in lacks. Install its wheel."""
     HUB_KERNELS = "hub-kernels"
     """transformers could not fetch its kernels, so torch's ran. Measure with the hub in reach."""
     SET_ASIDE = "set-aside"

@@ -36,9 +36,7 @@ def with_needed_extensions(job: Job, result: Result, execute: Execute) -> tuple[
 
 def _lacked(result: Result) -> str | None:
     """One that it has looked for, and that its last error names. A launcher's names none."""
-    missing = dict.fromkeys(
-        name for name, interest, _ in result.extensions if interest is not Interest.WANTED_MORE
-    )
+    missing = dict.fromkeys(name for name, _ in result.extensions)
     text = result.message or ""
     errors = "\n".join(
         line for line in text.splitlines() if not line.startswith(("  File", "    "))
@@ -50,23 +48,16 @@ def _lacked(result: Result) -> str | None:
 
 
 def _sought(result: Result) -> list[str]:
-    return [name for name, interest, _ in result.extensions if interest is Interest.SOUGHT]
+    return [name for name, interest in result.extensions if interest is Interest.SOUGHT]
 
 
-def caveats_on_stand_ins(job: Job, result: Result, asked_for: Iterable[str]) -> Iterator[Caveat]:
+def caveats_on_stand_ins(job: Job, asked_for: Iterable[str]) -> Iterator[Caveat]:
     for name in sorted(set(job.script.command.extensions) - set(asked_for)):
         message = (
             f"the job fails without {name}, so memkit stood in for it; the GPU machine needs that "
             f"package. --with {name} saves the first try"
         )
         yield Caveat(CaveatKind.STAND_IN, message)
-    for name, interest, module in result.extensions:
-        if interest is Interest.WANTED_MORE:
-            message = (
-                f"the job tried to import {module}, which memkit's stand-in for {name} lacks; to "
-                "measure with it, install a wheel of that package, which needs no GPU"
-            )
-            yield Caveat(CaveatKind.PARTIAL_STAND_IN, message)
 
 
 def caveats_on_absent_extensions(job: Job, result: Result, execute: Execute) -> Iterator[Caveat]:

@@ -201,7 +201,7 @@ class Run:
         job, result = self._with_other_ranks(first)
         result = with_reruns(job, result, self._execute)
         if asked.command:
-            caveats = [*caveats_on_stand_ins(job, first, asked.command.extensions)]
+            caveats = [*caveats_on_stand_ins(job, asked.command.extensions)]
             if self._schedule.tries_extensions and self.job.is_sandboxed:
                 result = replace(result, extensions=first.extensions)
                 caveats += caveats_on_absent_extensions(job, result, self._execute)

@@ -4,6 +4,7 @@ Any Python under a command on the null device runs this, so it stays light. Noth
 or on a search path, so no other Python can find one.
 """
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -24,7 +25,7 @@ def provide_extensions(folder: JobFolder, offer: Offer) -> None:
     """One that is really installed is left alone."""
     missing = [each for each in offer.extensions if not _is_installed(each)]
     if provided := [each for each in missing if each.name in offer.chosen]:
-        sys.meta_path.insert(0, _StandIns(folder, provided))
+        sys.meta_path.insert(0, _StandIns(provided))
     absent = [each for each in missing if each not in provided]
     sys.meta_path.append(_Searches(folder, absent, offer.glancing))
 
@@ -74,8 +75,8 @@ class _Searches:
 
 
 class _StandIns:
-    def __init__(self, folder: JobFolder, provided: Sequence[Extension]) -> None:
-        self._folder, self._provided = folder, provided
+    def __init__(self, provided: Sequence[Extension]) -> None:
+        self._provided = provided
 
     def _owner(self, name: str) -> Extension | None:
         package = name.partition(".")[0]
@@ -84,14 +85,12 @@ class _StandIns:
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if (extension := self._owner(name)) is None:
             return None
-        if name in extension.modules:
-            origin = f"memkit's stand-in for {extension.name}"
-            spec = ModuleSpec(name, self, origin=origin, is_package=True)  # type: ignore[arg-type]
-            spec.has_location = True  # so that an ImportError names it
-            return spec
-        if not re.match(extension.optional_modules, name):
-            self._folder.note_extension(extension.name, Interest.WANTED_MORE, name)
-        return None
+        if name not in extension.modules and re.match(extension.optional_modules, name):
+            return None
+        origin = f"memkit's stand-in for {extension.name}"
+        spec = ModuleSpec(name, self, origin=origin, is_package=True)  # type: ignore[arg-type]
+        spec.has_location = True  # so that an ImportError names it
+        return spec
 
     def create_module(self, _: ModuleSpec) -> None:
         """Python's default."""
@@ -99,6 +98,9 @@ class _StandIns:
     def exec_module(self, module: ModuleType) -> None:
         extension = self._owner(module.__name__)
         assert extension is not None
+        if module.__name__ not in extension.modules:
+            vars(module)["__getattr__"] = functools.partial(_lacking, extension, module.__name__)
+            return
         source = importlib.import_module(f"memkit.stand_ins.{extension.modules[module.__name__]}")
         contents = {name: value for name, value in vars(source).items() if name[:2] != "__"}
         vars(module).update(contents, __version__=extension.version)
@@ -111,3 +113,21 @@ class _StandIns:
 
         wanted = re.sub(r"[-.]", "_", getattr(context, "name", None) or "").lower()
         return (Metadata(each) for each in self._provided if wanted in ("", each.distribution))
+
+
+def _lacking(extension: Extension, module: str, name: str) -> type:
+    """Programs import more than they use. What is used ends the run: its sizes are not known."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def refuse(*_: object, **__: object) -> None:
+        from memkit.common.errors import UnsupportedError
+        from memkit.compat import patching
+
+        message = (
+            f"the job calls {module}.{name}, which memkit's stand-in for {extension.name} lacks; "
+            "install a wheel of that package, which needs no GPU"
+        )
+        patching.stop_the_run(UnsupportedError(message))
+
+    return type(name, (), {"__new__": refuse, "apply": refuse})

@@ -192,7 +192,7 @@ class Result:
     trainer: str | None = None  # whose settings it has read
     lifetime: tuple[float, float] = (0, 0)  # of its use of the device
     # Added by the caller:
-    extensions: tuple[tuple[str, Interest, str], ...] = ()  # see `JobFolder.extensions`
+    extensions: tuple[tuple[str, Interest], ...] = ()  # see `JobFolder.extensions`
     contexts: int = 1  # on the fullest card
     ranks: tuple[Result, ...] = ()  # of a command: those that ran, in their order
     held_back: HeldBack | None = None

@@ -20,7 +20,7 @@ from memkit.gate.policy import parse_policy
 from memkit.records.attribution import AtOom, Line
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Observed, PhasePeaks, TensorShape
-from memkit.report.comparison import verdict_text
+from memkit.report.comparison import verdict_row, verdict_text
 from tests.samples import GIB, MIB, attributed, result
 
 PLAIN = replace(attributed(), peak_managed=0)
@@ -130,3 +130,38 @@ def test_growth_in_a_package_names_its_line_first_and_both_versions(judge):
 def test_a_scope_ends_where_a_part_of_the_id_does():
     scopes = ["a", "a/", "a/t.py", "a/t.py::test_it", "a/t.py::test_i", "a/t", "b"]
     assert [is_within("a/t.py::test_it[1]", s) for s in scopes] == [True] * 4 + [False] * 3
+
+
+def at_lines(*lines, **fields):
+    peak = sum(line.bytes for line in lines)
+    alive = replace(PLAIN.attribution.peak, lines=lines, calls=(), library_lines=())
+    sizes = {"peak_allocated": peak, "steady_peak_allocated": peak, **fields}
+    return replace(PLAIN, attribution=replace(PLAIN.attribution, peak=alive), **sizes)
+
+
+NORM = Line("net.py", 3, "norm", "return normalize(x, dim = -1) * 2", GIB)
+NEW = Line("net.py", 9, "step", "y = y.sin()", GIB)
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [
+        replace(NORM, file="norms.py", code="return normalize(x, dim=-1) * 2"),
+        replace(NORM, function="scaled", code="return normalize(x, dim=-1)*2"),
+        replace(NORM, file="norms.py", code="return normalize("),
+    ],
+)
+def test_a_line_that_was_moved_or_reformatted_is_not_blamed(judge, moved):
+    growth = judge(at_lines(NORM), at_lines(moved, NEW)).growth
+    assert [each.code for each in growth if each.what == "line"] == [NEW.code]
+
+
+def test_a_new_oom_has_the_old_peak_the_need_and_the_line_that_grew(judge):
+    card = replace(PLAIN.environment, gpu_memory=2 * GIB + 300 * MIB, context_allowance=256 * MIB)
+    failed = {"status": "oom", "peak_allocated": None, "steady_peak_allocated": None}
+    old = replace(at_lines(NORM), environment=card)
+    new = replace(at_lines(NORM, NEW, needed_allocated=2 * GIB, **failed), environment=card)
+    verdict = judge(old, new)
+    assert verdict_row(verdict)[3:5] == ["1.00 GiB", "2.00 GiB"]
+    assert [each.code for each in verdict.growth if each.what == "line"] == [NEW.code]
+    assert "context takes 256.00 MiB; the other 44.00 MiB were lost" in verdict.reason

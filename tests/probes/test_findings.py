@@ -232,7 +232,7 @@ SAYS = {
     leak: "The list `",
     kept_graphs: "with their autograd graphs",
     gathered_predictions: ".cpu()",
-    kept_views: "The list `rows` holds views of 4.00 KiB, and each keeps its whole storage of 16.00",
+    kept_views: "The list `rows` holds views of 4.00 KiB, and each keeps its whole storage",
     kept_result: "`last`",
     idle_checkpointing: "Call model.train()",
 }

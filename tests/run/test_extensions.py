@@ -14,7 +14,7 @@ from memkit.run.extensions import with_needed_extensions
 from memkit.worker.protocol import Job, Result, Script
 
 MIB = 2**20
-GLANCES = tuple((name, Interest.GLANCED, "") for name in EXTENSIONS)
+GLANCES = tuple((name, Interest.GLANCED) for name in EXTENSIONS)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,23 @@ def test_a_job_that_fails_without_flash_attn_gets_it_and_sees_the_played_card(nu
     free, total = second.split()
     assert first == f"2.8.3 NVIDIA L4, {total}, {free}"
     assert importlib.util.find_spec("flash_attn") is None
+
+
+WANTING_MORE = """
+import torch
+from flash_attn.ops.activation import swiglu
+print("imported", flush=True)
+try:
+    swiglu(torch.ones(1, device="cuda"))
+except Exception:
+    print("went on")
+"""
+
+
+def test_a_part_that_a_stand_in_lacks_can_be_imported_and_not_called(null, run):
+    done, result = run(WANTING_MORE, "--gpu=l4", "--with=flash-attn")
+    assert (done.stdout, result["status"]) == ("imported\n", "unsupported")
+    assert "flash_attn.ops.activation.swiglu" in result["message"]
 
 
 LOOKING = """

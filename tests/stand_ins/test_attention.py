@@ -50,7 +50,9 @@ def beside_torchs(_):
     starts = torch.tensor([0, 1000, 4096], dtype=torch.int32, device="cuda")
     inputs, lengths = tensors(*[(4096, 32, 128)] * 3), (starts, starts, 3096, 3096)
     ours = bytes_of(lambda *qkv: flash_attn_2.flash_attn_varlen_func(*qkv, *lengths), *inputs)
-    return [*pairs, (ours, bytes_of(lambda *qkv: varlen_attn(*qkv, *lengths), *inputs))]
+    theirs = bytes_of(lambda *qkv: varlen_attn(*qkv, *lengths), *inputs)
+    theirs[2] -= 32 * 4096 * 4  # torch's wrapper also makes a gradient for the sums that it keeps
+    return [*pairs, (ours, theirs)]
 
 
 def test_version_2_takes_what_torchs_copy_of_it_takes(on_null):

@@ -45,18 +45,18 @@ RECIPES = {
     "llamafactory": Recipe(
         "--with flash-attn llamafactory-cli train llamafactory.yaml", 0, FLASH, "llamafactory/"
     ),
-    "axolotl": Recipe("axolotl train axolotl.yaml", 0, FLASH, "axolotl/"),
+    "axolotl": Recipe("axolotl train axolotl.yaml", 76.6, FLASH, "axolotl/"),
     "unsloth": Recipe("--with xformers with_unsloth.py", 0, "xformers (stand-in)", "with_unsloth"),
-    "ms-swift": Recipe("swift sft swift.yaml", 0, FLASH, "swift/"),
-    "litgpt": Recipe(LITGPT, 0, "SDPA flash", "litgpt/"),
+    "ms-swift": Recipe("swift sft swift.yaml", 56.8, FLASH, "swift/"),
+    "litgpt": Recipe(LITGPT, 183.3, "SDPA flash", "litgpt/"),
     "torchtune": Recipe(
         "tune run full_finetune_single_device --config torchtune.yaml",
-        0,
+        131.6,
         "SDPA flash",
         "torchtune/",
     ),
     "ultralytics": Recipe(
-        "--steps 2 with_ultralytics.py", 0, "eager (matmul and softmax)", "with_ultralytics"
+        "--steps 2 with_ultralytics.py", 986.4, "eager (matmul and softmax)", "with_ultralytics"
     ),
 }
 

@@ -79,10 +79,10 @@ def _build(toolchain: Toolchain, folder: Path) -> None:
         staged.mkdir()
         generated = Path(scratch, "stubs.c")
         generated.write_text(stubs.generate_stubs(toolchain.headers))
-        nvml = SOURCES / "nvml.c"
-        runtime = [*sorted(set(SOURCES.glob("*.c")) - {nvml}), generated]
+        nvml = [SOURCES / "nvml.c", SOURCES / "linked.c"]
+        runtime = [*sorted(set(SOURCES.glob("*.c")) - set(nvml)), generated]
         _compile(command, runtime, staged / RUNTIME, soname="libcuda.so.1")
-        _compile(command, [nvml], staged / NVML, soname="libnvidia-ml.so.1")
+        _compile(command, nvml, staged / NVML, soname="libnvidia-ml.so.1")
         for alias, target in _ALIASES.items():
             (staged / alias).symlink_to(target)
         (staged / PROGRAMS).mkdir()

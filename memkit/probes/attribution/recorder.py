@@ -350,7 +350,9 @@ class AttributionRecorder:
             self._settings = read_settings(self._owners.modules())
         self._owners.allow_search()
         before, events = self._segments, self._ledger.update().events
-        if reasons and not self._is_paused:
+        # Each block has three entries. A step that has too many matters only if it has the peak.
+        is_too_long = 1.5 * (events - self._events_before_step) > _MOST_ENTRIES
+        if reasons and not self._is_paused and (_PEAK in reasons or not is_too_long):
             history = self._replay(peak, events, _PEAK in reasons)
             history.is_whole = whole
             self._kept |= dict.fromkeys(reasons, history)

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from statistics import median
 
 from memkit.common.sizes import format_bytes
+from memkit.probes.attribution.replay import Block
+from memkit.probes.callers import Site
 from memkit.probes.findings.evidence import Evidence, main_source, total, within_library
 from memkit.records.attribution import Finding
 from memkit.records.measurement import TRAINING_PHASES
@@ -36,12 +38,18 @@ def unusual_step(seen: Evidence) -> Iterator[Finding]:
 
 def compile_fallback(seen: Evidence) -> Iterator[Finding]:
     for site, reason in seen.fallbacks.items():
-        blocks = [block for block in seen.alive if block.site == site and not block.is_claimed]
+        made = (block for block, came in seen.history.changes if came)
+        within = {block.site for block in made if site and _was_made_under(block, site)} | {site}
+        blocks = [block for block in seen.alive if block.site in within and not block.is_claimed]
         size = min(total(blocks), seen.history.peak - (seen.typical.peak if seen.typical else 0))
         if seen.matters(size):
             cure = ". Raise that limit, or compile with dynamic=True" if "reached" in reason else ""
             message = f"this compiled call fell back to eager, since {reason}{cure}"
             yield Finding("compile-fallback", size, str(site) if site else None, message)
+
+
+def _was_made_under(block: Block, site: Site) -> bool:
+    return any((each["filename"], each["line"]) == site[:2] for each in block.record["frames"])
 
 
 def idle_checkpointing(seen: Evidence) -> Iterator[Finding]:
