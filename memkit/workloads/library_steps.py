@@ -102,6 +102,7 @@ def fft(device: torch.device) -> Step:
 
 def eigh(device: torch.device) -> Step:
     model, rows = nn.Linear(16, 16).to(device), torch.randn(512, 64, 16, device=device)
+    rows /= 8  # or training diverges, and cuSOLVER raises
 
     def predict() -> Tensor:
         features = model(rows)

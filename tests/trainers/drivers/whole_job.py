@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 VOCABULARY = 32000
 kind, *arguments = (word for word in sys.argv[1:] if not word.startswith("--local_rank"))
+torch.manual_seed(1)
 chance = random.Random(1)
 lengths = [min(2000, int(chance.lognormvariate(5, 0.8)) + 8) for _ in range(1600)]
 
