@@ -111,4 +111,5 @@ def _profile(facts: CardFacts) -> GpuProfile:
         memory=facts.memory,
         context=like.context,
         source="this machine's driver",
+        rates=next((card.rates for card in gpu_profiles() if card.name == facts.name), None),
     )

@@ -63,7 +63,7 @@ class GpuProfile:
     memory: int
     context: int
     source: str
-    rates: PeakRates | None = None  # every listed card has them; a real card's profile has none
+    rates: PeakRates | None = None  # a real card has them only if its name is listed
     smaller_sizes: tuple[str, ...] = field(default=(), compare=False)  # of the name that was typed
 
     @property

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from memkit.compat import dispatcher
-from memkit.compat.distributed import finished_work
+from memkit.distributed.communication import Communication
 
 _NO_NCCL_TYPE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 _BITWISE = {getattr(dist.ReduceOp, name).value: name for name in ("BAND", "BOR", "BXOR")}
@@ -23,22 +23,25 @@ _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
 
 class Collectives:
-    """In force for as long as this object is kept. Its methods have their operators' arguments."""
+    """In force for as long as this object is kept. Its methods have their operators' arguments,
+    and return the collective's results and the temporaries that NCCL's backend makes for it.
+    """
 
     def __init__(
         self,
         mark_as_made_up: Callable[[Tensor], None],
+        communication: Communication,
         pass_on: Callable[[Tensor, Any, int], None] | None = None,
     ) -> None:
         """`pass_on` gets what is broadcast, its group and its root, if that may be a size."""
-        self._pass_on = pass_on
+        self._pass_on, self._communication = pass_on, communication
         self._mark_as_made_up = mark_as_made_up
         self.backends: dict[str, str] = {}  # that were asked for, by the group's name
         self.has_received = False  # from one other rank, as a pipeline's stage does
         kernels: dict[str, Callable[..., Any]] = {
             "allreduce_": self._all_reduce,
-            "allreduce_coalesced_": lambda *args: self._all_reduce(*args)[1],
-            "reduce_": lambda *args: self._all_reduce(*args)[1],
+            "allreduce_coalesced_": self._all_reduce,
+            "reduce_": self._all_reduce,
             "broadcast_": self._broadcast,
             "allgather_": self._all_gather,
             "_allgather_base_": self._gather_into_one,
@@ -53,13 +56,40 @@ class Collectives:
             "send": self._send,
             "recv_": self._receive,
             "recv_any_source_": self._receive_from_any,
-            "barrier": lambda *_: finished_work([]),
+            "barrier": self._barrier,
         }
         self._library = torch.library.Library("c10d", "IMPL")
         for name, kernel in kernels.items():
             for key in ("CPU", "CUDA"):
-                self._library.impl(name, _below_autograd(kernel), key, allow_override=True)
+                self._library.impl(name, self._as_operator(name, kernel), key, allow_override=True)
         self._library.impl("monitored_barrier_", self._monitored, "CPU", allow_override=True)
+
+    def _as_operator(self, name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        schema = dispatcher.find_schema(f"c10d::{name}", "")
+        names = [argument.name for argument in schema.arguments]
+
+        def run(*args: Any) -> Any:
+            # NCCL writes to memory, of which autograd knows nothing.
+            with dispatcher.without_torch_function(), dispatcher.below_autograd():
+                results, temporaries = kernel(*args)
+            given = dict(zip(names, args, strict=False))  # without the defaults at their end
+            held = _tensors_in([*args, *temporaries])
+            group = dist.ProcessGroup.unbox(given["process_group"])
+            work = self._communication.start(
+                group,
+                results,
+                [] if self.backends.get(group.group_name) == "gloo" else held,
+                is_async=given.get("async_op", True),
+                is_pair="tag" in given,
+            )
+            return (args[0], work) if len(schema.returns) == 2 else work
+
+        return run
+
+    def _barrier(self, tensor: Tensor, group: Any, *_: Any) -> Any:
+        if self._backend(group) != "gloo" and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        return [], []
 
     def _all_reduce(self, tensors: list[Tensor], group: Any, op: Any, *_: Any) -> Any:
         size = self._check(group, tensors, op=op).size()
@@ -67,14 +97,14 @@ class Collectives:
             if op.op() == dist.ReduceOp.SUM.value and tensor.dtype != torch.bool:
                 tensor.mul_(size)
             self._mark_as_made_up(tensor)
-        return tensors, finished_work(tensors)
+        return tensors, []
 
     def _broadcast(self, tensors: list[Tensor], group: Any, root: int, *_: Any) -> Any:
         members = self._check(group, tensors)
         may_be_sizes = not tensors[0].is_floating_point() and tensors[0].numel() <= _MOST_SIZES
         if self._pass_on and may_be_sizes and not _carries_objects():
             self._pass_on(tensors[0], members, root)
-        return tensors, finished_work(tensors)
+        return tensors, []
 
     def _all_gather(self, lists: list[list[Tensor]], own: list[Tensor], group: Any, *_: Any) -> Any:
         """The ranks' tensors may differ in size."""
@@ -83,7 +113,7 @@ class Collectives:
         _check_size(own[0], outputs[members.rank()], 1)
         for output in outputs:
             self._fill(output, own[0])
-        return lists, finished_work(outputs)
+        return outputs, _flat_copy_of(outputs)
 
     def _gather_into_one(self, output: Tensor, own: Tensor, group: Any, *_: Any) -> Any:
         size = self._check(group, [output, own]).size()
@@ -92,21 +122,21 @@ class Collectives:
         for part in _flat(output).view(size, own.numel()):
             part.copy_(source)
         self._mark_as_made_up(output)
-        return output, finished_work([output])
+        return [output], []
 
     def _gather(self, lists: list[list[Tensor]], own: list[Tensor], group: Any, *_: Any) -> Any:
         members, outputs = self._check(group, own, _joined(lists)), _joined(lists)
         _check_parts_of_the_root(outputs, own[0], members)
         for output in outputs:
             self._fill(output, own[0])
-        return finished_work(outputs)
+        return outputs, []
 
     def _scatter(self, own: list[Tensor], lists: list[list[Tensor]], group: Any, *_: Any) -> Any:
         members, parts = self._check(group, own, _joined(lists)), _joined(lists)
         _check_parts_of_the_root(parts, own[0], members)
         if parts:
             own[0].copy_(parts[members.rank()])
-        return own, finished_work(own)
+        return own, []
 
     def _reduce_scatter(
         self, own: list[Tensor], lists: list[list[Tensor]], group: Any, op: Any, *_: Any
@@ -115,13 +145,13 @@ class Collectives:
         _check_one_for_each_rank(parts, members)
         _check_size(own[0], parts[members.rank()], 1)
         self._fill(own[0], parts[members.rank()])
-        return own, finished_work(own)
+        return own, _flat_copy_of(parts)
 
     def _reduce_scatter_one(self, own: Tensor, whole: Tensor, group: Any, op: Any, *_: Any) -> Any:
         members = self._check(group, [], [own, whole], op)
         _check_size(own, whole, members.size())
         self._fill(own, _flat(whole)[members.rank() * own.numel() :][: own.numel()])
-        return own, finished_work([own])
+        return [own], []
 
     def _all_to_all(self, outputs: list[Tensor], parts: list[Tensor], group: Any, *_: Any) -> Any:
         members = self._check(group, [*outputs, *parts])
@@ -129,7 +159,7 @@ class Collectives:
             _check_one_for_each_rank(each, members)
         for output, part in zip(outputs, parts, strict=True):
             self._fill(output, part)
-        return outputs, finished_work(outputs)
+        return outputs, []
 
     def _all_to_all_one(self, output: Tensor, whole: Tensor, group: Any, *rest: Any) -> Any:
         size, splits = self._check(group, [output, whole]).size(), rest[:2]
@@ -142,18 +172,18 @@ class Collectives:
         else:
             _check_size(whole, output, 1)
         self._fill(output, whole)
-        return finished_work([output])
+        return [output], []
 
     def _send(self, tensors: list[Tensor], group: Any, *_: Any) -> Any:
         self._check(group, [], tensors)
-        return finished_work([])
+        return [], []
 
     def _receive(self, tensors: list[Tensor], group: Any, *_: Any) -> Any:
         self._check(group, [], tensors)
         self.has_received = True
         for tensor in tensors:
             self._mark_as_made_up(tensor)
-        return finished_work(tensors)
+        return tensors, []
 
     def _receive_from_any(self, tensors: list[Tensor], group: Any, *_: Any) -> Any:
         if tensors[0].is_cuda and self._backend(group) != "gloo":
@@ -233,6 +263,12 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.permute(by_stride).reshape(-1)
 
 
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list):
+        return [tensor for member in value for tensor in _tensors_in(member)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 def _joined(lists: list[list[Tensor]]) -> list[Tensor]:
     return [tensor for tensors in lists for tensor in tensors]
 
@@ -241,16 +277,13 @@ def _for_each_pair(collective: Callable[..., Any]) -> Callable[..., Any]:
     def coalesced(outputs: list[Tensor], inputs: list[Tensor], *rest: Any) -> Any:
         for output, given in zip(outputs, inputs, strict=True):
             collective(output, given, *rest)
-        return finished_work(outputs)
+        return outputs, []
 
     return coalesced
 
 
-def _below_autograd(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """NCCL writes to memory, of which autograd knows nothing."""
-
-    def run(*args: Any) -> Any:
-        with dispatcher.without_torch_function(), dispatcher.below_autograd():
-            return kernel(*args)
-
-    return run
+def _flat_copy_of(parts: list[Tensor]) -> list[Tensor]:
+    """NCCL needs one buffer. Parts of unequal sizes are sent one by one instead."""
+    if not parts[0].is_cuda or any(part.shape != parts[0].shape for part in parts):
+        return []
+    return [parts[0].new_empty(len(parts), *parts[0].shape)]

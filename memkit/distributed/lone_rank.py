@@ -9,10 +9,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from memkit.backends.null.runtime import Runtime
 from memkit.compat import patches
 from memkit.compat.distributed import register_fake_backend, rename_backend
 from memkit.distributed import ranks
 from memkit.distributed.collectives import Collectives
+from memkit.distributed.communication import Communication
 from memkit.distributed.objects import ObjectExchange
 from memkit.records.caveats import Caveat, CaveatKind
 
@@ -24,9 +26,12 @@ class LoneRank:
     """
 
     def __init__(
-        self, mark_as_made_up: Callable[[Tensor], None], objects: ObjectExchange | None = None
+        self,
+        mark_as_made_up: Callable[[Tensor], None],
+        objects: ObjectExchange | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
-        self.world_size = 1
+        self.world_size, self._runtime = 1, runtime
         self.objects = objects  # for a command, of which several ranks may run
         self._collectives: Collectives | None = None
         self._mark_as_made_up = mark_as_made_up
@@ -48,7 +53,9 @@ class LoneRank:
         if self._collectives is None:
             register_fake_backend()
             self._collectives = Collectives(
-                self._mark_as_made_up, self.objects.pass_on if self.objects else None
+                self._mark_as_made_up,
+                Communication(self._runtime),
+                self.objects.pass_on if self.objects else None,
             )
             if self.objects is not None:
                 self.objects.open(call.arguments["group_rank"], call.arguments["group_size"])

@@ -70,6 +70,12 @@ def split_into_nodes(world_size: int) -> tuple[int, int]:
     return world_size // local, local
 
 
+def in_this_node(members: list[int]) -> int:
+    """How many of these ranks are in this one's node."""
+    size = _number("LOCAL_WORLD_SIZE") or _CARDS_IN_A_NODE
+    return sum(rank // size == (own_rank() or 0) // size for rank in members)
+
+
 def as_from_torchrun(rank: int, nodes: int, local: int) -> dict[str, str]:
     """The variables that torchrun gives a rank, among `local` ranks on each node."""
     numbers = {

@@ -114,7 +114,7 @@ class CaveatKind(StrEnum):
     MADE_UP_VALUE = "guessed-value", Effect.SELDOM_MATTERS
     """A made-up value was read. That is harmless for logging; check the line if it is a branch."""
     EVENT_TIMING = "event-timing", Effect.SELDOM_MATTERS
-    """Memory waited on events, which end at once here. Allow for more reserved memory."""
+    """Reserved memory depends on how far the host runs ahead. The figure is the high end."""
     DISTRIBUTED = "distributed", Effect.SELDOM_MATTERS
     """One rank ran, on a fake process group. Go by the headroom, which allows for NCCL."""
     OTHER_SIZE = "other-size", Effect.NONE

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +39,32 @@ class Kind(Enum):
     MEMORY = auto()  # any other kernel
     UPLOAD = auto()
     DOWNLOAD = auto()
-    COLLECTIVE = auto()  # its bytes are those that one rank sends
+    COLLECTIVE = auto()  # its bytes are those of the whole tensor
     HOST = auto()  # an operator on the CPU, beside a card
+    # These take no time of their own.
+    RECORD = auto()
+    STREAM_WAITS = auto()
+    HOST_WAITS_FOR_EVENT = auto()
+    HOST_WAITS_FOR_STREAM = auto()
+    HOST_WAITS = auto()  # for the whole card
+
+
+KERNELS = frozenset(
+    (Kind.MATMUL, Kind.UNALIGNED_MATMUL, Kind.ATTENTION, Kind.CONVOLUTION, Kind.MEMORY)
+)
+
+
+class Group(NamedTuple):
+    """The ranks of a collective."""
+
+    size: int
+    in_node: int  # of them, those in this rank's node
+    is_pipeline: bool = False  # they are its stages
 
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """One kernel, copy or collective."""
+    """One kernel, copy, collective or wait."""
 
     kind: Kind
     bytes: int
@@ -54,8 +74,12 @@ class Operation:
     hidden_bytes: int = 0  # moved besides, in a library's own workspace
     stream: int = 0
     blocks_host: bool = False  # the host waits until it has ended
-    blocks_stream: bool = True  # later kernels wait until it has ended
     is_compiled: bool = False  # it is launched past torch's dispatcher
+    name: str = ""  # of the operator
+    depth: int = 0  # the length of a product's sums, or the keys that attention looks at
+    strided_elements: int = 0  # those that it writes, if its operands' layouts or dtypes differ
+    event: int = 0
+    group: Group | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +96,7 @@ class StepTrace:
             for operation in self.calls[index]:
                 if operation.kind in (Kind.UPLOAD, Kind.DOWNLOAD):
                     transfer_bytes += times * operation.bytes
-                elif operation.kind not in (Kind.HOST, Kind.COLLECTIVE):
+                elif operation.kind in KERNELS:
                     device_bytes += times * operation.bytes
                     launches += times
                     if operation.dtype and operation.flops:

@@ -23,7 +23,7 @@ from memkit.worker.protocol import Job, Result
 
 FilePath = str | os.PathLike[str]
 # Outside torch's allocator. The least and the most in the public reports of docs/backends.md.
-_NCCL_BUFFERS = (544 * 10**6, 3300 * 10**6)
+_NCCL_BUFFERS = (342 * 10**6, 3300 * 10**6)
 _MOST_NAMED = 6
 _PICKLE_START = b"\x80"
 

@@ -6,7 +6,7 @@ estimated for a few sizes of each kind, and the others lie between those.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from memkit.catalog.gpus import GpuProfile
@@ -32,10 +32,8 @@ class _Part:
 
 
 class JobClock:
-    def __init__(
-        self, events: Events, work: WorkCounter, gpu: GpuProfile, world_size: Callable[[], int]
-    ) -> None:
-        self._work, self._gpu, self._world_size = work, gpu, world_size
+    def __init__(self, events: Events, work: WorkCounter, gpu: GpuProfile) -> None:
+        self._work, self._gpu = work, gpu
         self._seconds = Curves()
         self._logged = Curves()  # by the size of a part's first call, which is known in time
         self._kinds: dict[object, set[Hashable]] = defaultdict(set)  # by that of the first call
@@ -94,7 +92,7 @@ class JobClock:
         if self._is_counted:
             self._counted.append((part.kind, part.size))
         if part.is_logged:
-            seconds = estimate_seconds(self._work.end_part(self._world_size()), self._gpu) or 0
+            seconds = estimate_seconds(self._work.end_part(), self._gpu) or 0
             self._seconds.measure(part.kind, part.size, seconds)
             self._logged.measure(part.kind, part.first.elements, seconds)
 

@@ -29,7 +29,7 @@ from memkit.distributed import ranks
 from memkit.distributed.lone_rank import LoneRank
 from memkit.distributed.objects import ObjectExchange
 from memkit.integrations import Process, Training, libraries
-from memkit.probes.events import SizeMadeUp
+from memkit.probes.events import SizeMadeUp, WorkSkipped
 from memkit.probes.hooks import TorchEvents
 from memkit.probes.observer import Observer
 from memkit.probes.peak_step import PeakWatch
@@ -149,7 +149,7 @@ class Session:
         """From now on a process group has no other members."""
         if self._rank is None:
             mark = self.null.value_layer.store.mark_as_made_up if self.null else lambda _: None
-            self._rank = LoneRank(mark, objects)
+            self._rank = LoneRank(mark, objects, self.null.runtime if self.null else None)
             self._caveat_sources.append(self._rank.caveats)
 
     def world_size(self) -> int:
@@ -177,9 +177,14 @@ class Session:
         self._recording = Recording(self.events, self.device, self.job)
         if self.null:
             self.null.log.on_length_made_up = lambda n: self.events.send(SizeMadeUp(n))
+            # The launches of what is skipped would have pushed them out of CUDA's queue.
+            end_events = self.null.runtime.end_events
+            self.events.subscribe({WorkSkipped: lambda _: end_events()})
         self.peak_watch = self._recording.peak_watch
         if self.job.count_work and (log := OPERATOR_LOG.load()):
             self.work = WorkCounter(log, self.device.torch_device)
+            if self.null:
+                self.null.runtime.log_waits(log.memkit_log_add)
         self.device.watch_for_oom(self._describe_oom)
         self._start_clock()
         if self._is_script:
@@ -217,7 +222,7 @@ class Session:
         """A step is steady if it comes after the warm-up."""
         assert self._recording is not None
         if self.work is not None:
-            self.work.stop(self.world_size())
+            self.work.stop()
         self._recording.end_step(steady)
         if self.observer:
             self.observer.end_step()

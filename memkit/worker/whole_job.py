@@ -85,7 +85,7 @@ class WholeJob:
             return
         session.events.forward = self._forward
         if session.work and card.rates:
-            self._clock = JobClock(session.events, session.work, card, session.world_size)
+            self._clock = JobClock(session.events, session.work, card)
         if not (self._script.command.every_step or self._script.is_plain):
             ledger, capacity = ledger_for(session.device.torch_device), card.memory - card.context
             self._forwarder = Forwarder(

@@ -7,6 +7,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -109,6 +110,14 @@ std::unique_ptr<at::ObserverContext> begin_call(const at::RecordFunction &functi
     return call;
 }
 
+/* CUDA's own handle, by which waits are logged. CUDAStream.h would need the toolkit's headers. */
+int64_t current_stream(c10::Device card) {
+    static auto handle_of = reinterpret_cast<int64_t (*)(const c10::Stream *)>(
+        dlsym(dlopen("libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "_ZNK3c104cuda10CUDAStream6streamEv"));
+    c10::Stream stream = c10::impl::getDeviceGuardImpl(card.type())->getStream(card);
+    return handle_of ? handle_of(&stream) : stream.id();
+}
+
 void end_call(const at::RecordFunction &function, at::ObserverContext *context) {
     auto call = static_cast<Call *>(context);
     if (!call) return;
@@ -117,8 +126,7 @@ void end_call(const at::RecordFunction &function, at::ObserverContext *context) 
     call->line += ',';
     call->add_list(last(function.outputs(), function.num_outputs()));
     call->line.append(",[").append(call->inner).append(call->is_indirect ? "],true," : "],false,");
-    auto card = call->card;
-    call->add(card ? c10::impl::getDeviceGuardImpl(card->type())->getStream(*card).id() : 0);
+    call->add(call->card ? current_stream(*call->card) : 0);
     call->line += ']';
     write_line(call->line, call->outer);
 }

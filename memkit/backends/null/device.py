@@ -18,16 +18,11 @@ from memkit.backends.null.values.install import ValueLayer
 from memkit.backends.null.values.operator import Effort
 from memkit.catalog.gpus import GpuProfile
 from memkit.common.errors import UnsupportedError
+from memkit.common.sizes import format_bytes
 from memkit.compat import patches
 from memkit.compat.patching import Call
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import OtherMemory
-
-_EVENT_TIMING = Caveat(
-    CaveatKind.EVENT_TIMING,
-    "memory waited on events, which finish at once here; on a GPU reserved and pinned memory can "
-    "be higher, while allocated memory is the same",
-)
 
 
 class NullDevice(CudaDevice):
@@ -113,9 +108,19 @@ class NullDevice(CudaDevice):
         caveats += self.log.timed_engines.caveats()
         if self._cudnn_trial is not None:
             caveats += self._cudnn_trial.caveats()
-        if self.runtime.counter("event_queries"):
-            caveats.append(_EVENT_TIMING)
-        return caveats
+        return caveats + self._event_caveats()
+
+    def _event_caveats(self) -> list[Caveat]:
+        if not (taken := self.runtime.counter("taken_while_pending")):
+            return []
+        most = torch.cuda.max_memory_reserved(self.torch_device)
+        least = max(most - taken, torch.cuda.max_memory_allocated(self.torch_device))
+        message = (
+            "freed memory waited for another stream while more was reserved. The host is taken to "
+            f"run ahead of the card; if the card keeps up, between {format_bytes(least)} and "
+            f"{format_bytes(most)} are reserved. Allocated memory is the same"
+        )
+        return [Caveat(CaveatKind.EVENT_TIMING, message)]
 
     def check_figures(self) -> None:
         if self.log.refusal:

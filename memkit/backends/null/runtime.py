@@ -34,7 +34,7 @@ def describe_card(gpu: GpuProfile, binary: int) -> str:
     fields = (
         *(gpu.sm, binary, gpu.multiprocessors, limits.threads, limits.blocks),
         *(limits.shared_per_block_kib * KIB, limits.shared_kib * KIB, gpu.l2_cache),
-        *(gpu.memory, gpu.context, gpu.name),
+        *(gpu.memory, gpu.context, int(bool(gpu.rates and gpu.rates.peer_bandwidth)), gpu.name),
     )
     return " ".join(map(str, fields))
 
@@ -78,6 +78,10 @@ class Runtime:
         self.is_left_out = self._function("is_left_out", ctypes.c_int, pointer, size)
         self.mark_left_out = self._function("mark_left_out", None, pointer, size)
         self.adopt_static_runtimes = self._function("adopt_static_runtimes", None)
+        self.end_events = self._function("end_events", None)
+        self.has_ended = self._function("has_ended", ctypes.c_int, pointer)
+        self.log_waits = self._function("log_waits", None, pointer)
+        self.log_line = self._function("log_line", None, ctypes.c_char_p, size, integer, integer)
         self.make_zero = self._function("make_zero", ctypes.c_int, pointer, size)
 
     def counter(self, name: str) -> int:

@@ -32,6 +32,11 @@ class Operand(NamedTuple):
     strides: list[int]
 
     @property
+    def layout(self) -> tuple[tuple[int, int], ...]:
+        """The size and the stride of each dimension that has more than one element."""
+        return tuple(side for side in zip(self.shape, self.strides, strict=True) if side[0] > 1)
+
+    @property
     def bytes(self) -> int:
         """What is broadcast is in memory only once."""
         if 0 not in self.strides:

@@ -28,7 +28,6 @@ class WorkCounter:
         self._log, self._device_type = log, device.type
         self._running: ExitStack | None = None
         self._text: bytes | None = None
-        self._world_size = 1
         self._tf32: dict[Kind, bool] = {}
         self.attention: dict[str, None] = {}  # the kernels in all that has been read
         self.has_replayed = self._is_a_part = False
@@ -49,10 +48,10 @@ class WorkCounter:
             self._running = log_triton_kernels(self._log.memkit_log_add)
             self._running.enter_context(operators_observed())
 
-    def stop(self, world_size: int) -> None:
+    def stop(self) -> None:
         """At the end of a step. It does nothing unless it has been started."""
         if self.is_counting_a_step:
-            self._text, self._world_size = self._end_log(), world_size
+            self._text = self._end_log()
             self._tf32 = _kinds_in_tf32() if self._device_type == "cuda" else {}
 
     def drop(self) -> None:
@@ -60,9 +59,9 @@ class WorkCounter:
         self.attention |= dict.fromkeys(attention_kernels(*read_log(self._end_log())))
 
     @collector_paused()
-    def end_part(self, world_size: int) -> StepTrace:
+    def end_part(self) -> StepTrace:
         """Of a step that is not the counted one."""
-        return self._read(self._end_log(), world_size, _kinds_in_tf32())[0]
+        return self._read(self._end_log(), _kinds_in_tf32())[0]
 
     @collector_paused()
     def finish(self) -> tuple[StepTrace | None, tuple[Caveat, ...]]:
@@ -76,14 +75,12 @@ class WorkCounter:
                 "the step replays a CUDA graph, so its work is not counted nor its time estimated"
             )
             return None, (Caveat(CaveatKind.OPAQUE_WORK, message),)
-        return self._read(self._text, self._world_size, self._tf32)
+        return self._read(self._text, self._tf32)
 
-    def _read(
-        self, text: bytes, world_size: int, tf32: dict[Kind, bool]
-    ) -> tuple[StepTrace, tuple[Caveat, ...]]:
+    def _read(self, text: bytes, tf32: dict[Kind, bool]) -> tuple[StepTrace, tuple[Caveat, ...]]:
         calls, order = read_log(text)
         self.attention |= dict.fromkeys(attention_kernels(calls, order))
-        reader = Reader(calls, self._device_type, world_size, tf32)
+        reader = Reader(calls, self._device_type, tf32)
         trace = reader.trace(order)
         return trace, (_opaque_caveat(list(reader.opaque)),) if reader.opaque else ()
 

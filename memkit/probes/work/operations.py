@@ -5,14 +5,15 @@ arguments. Each piece of work must be counted once, at the call that really does
 """
 
 import functools
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from memkit.compat import dispatcher, operators
-from memkit.probes.work.calls import Call, bytes_in, operands_in, schema_of
+from memkit.probes.work.calls import Call, operands_in, schema_of
 from memkit.probes.work.products import OF_LIBRARIES, Product, is_product, product_of
+from memkit.probes.work.waits import OWN, operations_of_collective, wait_of
 from memkit.records.work import Kind, Operation, StepTrace
 
 TRITON, INDUCTOR = "triton:kernel:", "inductor:kernel:"  # how triton.py's names start
@@ -28,13 +29,6 @@ _INSIDE_A_PRODUCT = re.compile(r"conv|attention|mm")
 _KNOWN = re.compile("|".join(["aten::", "fsdp::", INDUCTOR, *OF_LIBRARIES]))
 # Their FLOPs are a large part of a step that uses them, and no rule here counts those.
 _WITHOUT_A_RULE = re.compile(r"aten::\w*(rnn|attention|fft|linalg_(?!vector_norm))\w*")
-# By the collective: the argument that has the whole tensor, how often it goes round the ring, and
-# whether the next kernels need it. Gradients are reduced while backward goes on.
-_COLLECTIVES = {
-    r"allreduce\w*": (0, 2, False),
-    r"_?reduce_scatter\w*": (1, 1, False),
-    r"_?allgather\w*|alltoall\w*|broadcast_|send|recv_": (0, 1, True),
-}
 
 
 class _Counted(NamedTuple):
@@ -46,11 +40,9 @@ class _Counted(NamedTuple):
 class Reader:
     """`tf32` says for each kind of product whether fp32 runs on tensor cores."""
 
-    def __init__(
-        self, calls: list[Call], device_type: str, world_size: int, tf32: Mapping[Kind, bool]
-    ) -> None:
+    def __init__(self, calls: list[Call], device_type: str, tf32: Mapping[Kind, bool]) -> None:
         self._calls, self._device_type = calls, device_type
-        self._world_size, self._tf32 = world_size, tf32
+        self._tf32 = tf32
         self._counted: dict[int, list[_Counted]] = {}
         self.opaque: dict[str, None] = {}  # kernels whose FLOPs are not known
 
@@ -73,7 +65,9 @@ class Reader:
             operation = Operation(Kind.MEMORY, call.inputs[0], stream=call.stream, is_compiled=True)
             return [_Counted(call.name, operation, call.inputs[0])]
         if call.name.startswith("c10d::") and not call.is_indirect:
-            return self._collective(call)  # what a fake group does inside is not NCCL's work
+            return [_Counted(call.name, op) for op in operations_of_collective(call, self._calls)]
+        if call.name.startswith(OWN):
+            return [_Counted(call.name, wait_of(call))]
         inner = [each for number in call.inner for each in self._count(number)]
         may_work = _may_work(call.name, call.overload)
         if not (inner or may_work):
@@ -82,8 +76,6 @@ class Reader:
         is_on_device = any(each.device_type == self._device_type for each in operands)
         if is_on_device:  # on null, the value layer computes in there on the CPU
             inner = [each for each in inner if each.operation.kind is not Kind.HOST]
-        if "c10d_functional::" in call.name:  # as tensor parallelism uses: its result is awaited
-            return [_Counted(e.name, replace(e.operation, blocks_stream=True)) for e in inner]
         is_repeated = any(each.name == call.name for each in inner)  # as by autocast
         # On null, a dispatch mode takes the calls of an optimizer on the host and runs none.
         is_handed_on = call.is_indirect and (is_on_device or bool(inner))
@@ -116,7 +108,13 @@ class Reader:
             return inner
         if (product := product_of(call, schema.named(call))) is None:
             kind = Kind.MEMORY if is_on_device else Kind.HOST
-            operation = Operation(kind, read + written, stream=call.stream)
+            operation = Operation(
+                kind,
+                read + written,
+                stream=call.stream,
+                name=call.name,
+                strided_elements=_strided_elements(call),
+            )
             return [*inner, _Counted(call.name, operation, written)]
         beside = [each for each in inner if not _INSIDE_A_PRODUCT.search(each.name)]
         operation = Operation(
@@ -127,6 +125,8 @@ class Reader:
             product.skipped_flops,
             product.hidden_bytes,
             call.stream,
+            name=call.name,
+            depth=product.depth,
         )
         return [*beside, _Counted(call.name, operation, written)]
 
@@ -135,18 +135,6 @@ class Reader:
         if name == "Float" and self._tf32.get(product.kind):
             return "tf32"
         return "fp8" if name.startswith("Float8") else _DTYPES.get(name, name.lower())
-
-    def _collective(self, call: Call) -> list[_Counted]:
-        for pattern, (index, rounds, is_needed) in _COLLECTIVES.items():
-            if re.fullmatch(pattern, call.name.removeprefix("c10d::")):
-                whole = call.inputs[index]
-                size = bytes_in(whole if type(whole) is list else [whole])
-                sent = rounds * size * (self._world_size - 1) // self._world_size
-                operation = Operation(
-                    Kind.COLLECTIVE, sent, stream=call.stream, blocks_stream=is_needed
-                )
-                return [_Counted(call.name, operation)] if sent else []
-        return []
 
 
 @functools.cache
@@ -161,6 +149,15 @@ def _may_work(name: str, overload: str) -> bool:
         return True
     has_kernel = dispatcher.has_device_kernel(f"{name}.{overload}" if overload else name)
     return has_kernel and bool(schema.writes or schema.new_results)
+
+
+def _strided_elements(call: Call) -> int:
+    """torch loads several elements at once only if all operands have one layout and one dtype."""
+    operands = [each for each in operands_in(call.inputs + call.outputs) if each.shape]
+    if not operands or call.name.startswith("aten::_f"):  # lists, for optimizers
+        return 0
+    layouts = {(each.layout, each.dtype) for each in operands}
+    return math.prod(operands[-1].shape) if len(layouts) > 1 else 0
 
 
 def _has_handed_over(name: str, written: int, inner: list[_Counted]) -> bool:

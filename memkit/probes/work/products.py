@@ -24,6 +24,11 @@ class Product(NamedTuple):
     operand: Operand  # its dtype is that of the arithmetic
     skipped_flops: int = 0
     hidden_bytes: int = 0
+    depth: int = 0
+
+
+def _product(kind: Kind, rows: list[int], columns: int, operand: Operand) -> Product:
+    return Product(kind, 2 * math.prod(rows) * columns, operand, depth=rows[-1])
 
 
 def _matmul(first: int) -> Callable[[Call, Arguments], Product]:
@@ -31,7 +36,7 @@ def _matmul(first: int) -> Callable[[Call, Arguments], Product]:
         left, right = call.inputs[first : first + 2]
         is_aligned = all(map(_is_aligned, (left, right, call.outputs[0])))
         kind = Kind.MATMUL if is_aligned else Kind.UNALIGNED_MATMUL
-        return Product(kind, 2 * math.prod(left.shape) * right.shape[-1], left)
+        return _product(kind, left.shape, right.shape[-1], left)
 
     return count
 
@@ -45,14 +50,14 @@ def _grouped_matmul(call: Call, _: Arguments) -> Product:
     """Each row of a flat operand belongs to one group."""
     left, right = call.inputs[:2]
     rows = left.shape[-2:] if len(right.shape) == 2 else left.shape
-    return Product(Kind.MATMUL, 2 * math.prod(rows) * right.shape[-1], left)
+    return _product(Kind.MATMUL, rows, right.shape[-1], left)
 
 
 def _packed_linear(call: Call, _: Arguments) -> Product:
     """The weight is packed, so the output gives its other side."""
     result = operands_in(call.outputs or call.inputs[-1:])[0]
     left = call.inputs[0]
-    return Product(Kind.MATMUL, 2 * math.prod(left.shape) * result.shape[-1], left)
+    return _product(Kind.MATMUL, left.shape, result.shape[-1], left)
 
 
 def _convolution(call: Call, arguments: Arguments) -> Product:
@@ -74,7 +79,8 @@ def _attention(call: Call, arguments: Arguments) -> Product:
         flops = 2 * scores * (3 * query.shape[-1] + 2 * value.shape[-1])
     else:
         flops = 2 * scores * (query.shape[-1] + value.shape[-1])
-    return Product(Kind.ATTENTION, flops, query, flops // 2 if arguments["is_causal"] else 0)
+    skipped = flops // 2 if arguments["is_causal"] else 0
+    return Product(Kind.ATTENTION, flops, query, skipped, depth=key.shape[-2])
 
 
 def _attention_by_tokens(call: Call, arguments: Arguments) -> Product:
@@ -95,7 +101,7 @@ def _attention_by_tokens(call: Call, arguments: Arguments) -> Product:
     seen = 0.5 if given("is_causal", "causal", "custom_mask_type") else 1.0
     if (window := given("window_size_left")) is not None and 0 <= window < keys:
         seen *= 1 - (1 - window / keys) ** 2  # without the corners beyond the window
-    return Product(Kind.ATTENTION, flops, query, round(flops * (1 - seen)))
+    return Product(Kind.ATTENTION, flops, query, round(flops * (1 - seen)), depth=round(keys))
 
 
 _BY_RULE = {Flops.PACKED_LINEAR: _packed_linear, Flops.ATTENTION: _attention_by_tokens}

@@ -23,7 +23,7 @@ def log_triton_kernels(add_line: Callable[[bytes], None]) -> ExitStack:
     def add(name: str, tensors: Iterable[Any]) -> None:
         with dispatcher.without_torch_function():
             size = sum(each.nbytes for each in tensors if isinstance(each, Tensor))
-        stream = torch.cuda.current_stream().stream_id if torch.cuda.is_initialized() else 0
+        stream = torch.cuda.current_stream().cuda_stream if torch.cuda.is_initialized() else 0
         add_line(json.dumps([name, "", [size], [], [], False, stream]).encode())
 
     def launch_compiled(run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ void report_to_profiler(void *block, int64_t change, size_t allocated, size_t re
         __atomic_add_fetch(&memkit_null_blocks_seen, 1, __ATOMIC_RELAXED);
         /* The next tensor in a freed block must not inherit the last one's value. */
         if (change < 0) memkit_null_set_certainty(block, -change, UNKNOWN);
-        else log_allocation(block);
+        else log_allocation(block), null_end_allocation();
     }
     original(block, change, allocated, reserved, device);
 }

@@ -46,6 +46,11 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMe
     return cudaMemcpy(to, from, size, kind);
 }
 
+cudaError_t cudaMemcpyPeerAsync(void *to, int to_card, const void *from, int from_card, size_t size,
+                                cudaStream_t stream) {
+    return cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice);
+}
+
 cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch,
                               size_t width, size_t height, enum cudaMemcpyKind kind,
                               cudaStream_t stream) {

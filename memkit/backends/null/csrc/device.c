@@ -15,11 +15,11 @@ static listener *note_listener;
  * use, so that workers forked from one server can each play another. */
 static void read_profile(void) {
     const char *text = getenv("MEMKIT_NULL_DEVICE");
-    if (!text || sscanf(text, "%d %d %d %d %d %zu %zu %zu %zu %zu %127[^\n]", &card.capability,
+    if (!text || sscanf(text, "%d %d %d %d %d %zu %zu %zu %zu %zu %d %127[^\n]", &card.capability,
                         &card.binary, &card.multiprocessors, &card.threads_per_multiprocessor,
                         &card.blocks_per_multiprocessor, &card.shared_per_block,
                         &card.shared_per_multiprocessor, &card.l2_cache, &card.memory,
-                        &card.context, card.name) != 11) {
+                        &card.context, &card.has_nvlink, card.name) != 12) {
         null_refuse_if_in_a_job();
         fputs("memkit: CUDA was used before the null device was given a GPU profile\n", stderr);
         abort();
@@ -171,4 +171,8 @@ cudaError_t cudaDeviceGetPCIBusId(char *out, int size, int device) {
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) { return *can = 0, cudaSuccess; }
+cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) {
+    return *can = device != peer && null_profile()->has_nvlink, cudaSuccess;
+}
+
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags) { return cudaSuccess; }

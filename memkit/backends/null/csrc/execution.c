@@ -1,10 +1,9 @@
-/* Kernels, streams, events and graphs. Nothing runs, so everything is finished at once. */
+/* Kernels, streams and graphs. Nothing runs. */
 #include "null.h"
 #include <cuda_runtime_api.h>
 
 /* How many operators the value layer is in the middle of. */
 static __thread int operator_depth;
-size_t memkit_null_event_queries;
 
 void memkit_null_enter_operator(int change) { operator_depth += change; }
 int null_running_operators(void) { return operator_depth; }
@@ -18,6 +17,7 @@ int null_new_handle(void *out) {
 /* A kernel that the value layer did not see (Triton, bitsandbytes, a graph replay) could have
  * written to any tensor. */
 int null_launch(void) {
+    null_count_launch();
     if (!operator_depth) null_mark_all_made_up();
     return cudaSuccess;
 }
@@ -90,16 +90,6 @@ cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t call
     return cudaSuccess;
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) {
-    __atomic_add_fetch(&memkit_null_event_queries, 1, __ATOMIC_RELAXED);
-    return cudaSuccess;
-}
-
-/* Positive, because autotuners divide by it. */
-cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-    return *milliseconds = 1, cudaSuccess;
-}
-
 /* A stream joins a capture by waiting for an event that a stream of the capture has recorded. */
 enum { MOST_CAPTURED = 256 };
 static struct {
@@ -121,19 +111,13 @@ static void capture_stream(cudaStream_t stream) {
         if (!capture.members[i]) capture.members[i] = stream;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+void null_capture_event(void *event, void *stream) {
     static unsigned next;
     if (is_captured(stream)) capture.members[MOST_CAPTURED / 2 + next++ % (MOST_CAPTURED / 2)] = event;
-    return cudaSuccess;
 }
 
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
-    return cudaEventRecord(event, stream);
-}
-
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+void null_capture_waiter(void *stream, void *event) {
     if (is_captured(event)) capture_stream(stream);
-    return cudaSuccess;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {

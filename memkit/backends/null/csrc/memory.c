@@ -111,6 +111,7 @@ static bool charge(int card, size_t size) {
     refuse_other_processes();
     if (size > free_bytes(card)) return false;
     change_charge(card, size);
+    null_count_taken(size);
     return true;
 }
 

@@ -22,6 +22,7 @@ struct profile {
     size_t l2_cache;
     size_t memory;
     size_t context; /* part of memory, charged before any allocation */
+    int has_nvlink;
     char name[128];
 };
 INTERNAL const struct profile *null_profile(void);
@@ -87,6 +88,15 @@ INTERNAL int null_fail(int error);
 INTERNAL int null_new_handle(void *out);
 /* Stands for running a kernel. Returns success. */
 INTERNAL int null_launch(void);
+
+/* execution.c: a stream joins a graph's capture through an event. */
+INTERNAL void null_capture_event(void *event, void *stream);
+INTERNAL void null_capture_waiter(void *stream, void *event);
+
+/* streams.c. The last two follow one request to torch's allocator. */
+INTERNAL void null_count_launch(void);
+INTERNAL void null_count_taken(size_t size);
+INTERNAL void null_end_allocation(void);
 
 /* arena.c. The driver hands device memory out in granules of 2 MiB. */
 #define GRANULE ((size_t)2 << 20)
