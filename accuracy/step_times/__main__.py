@@ -22,7 +22,7 @@ from memkit.records.work import StepTrace
 from memkit.report.terminal import render_table
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import run_job
-from memkit.timing.step_time import FITTED
+from memkit.timing.durations import FITTED
 from memkit.worker.protocol import Job, Loop
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text("utf-8"))

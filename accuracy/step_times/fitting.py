@@ -12,7 +12,8 @@ import numpy
 
 from memkit.catalog.gpus import GpuProfile
 from memkit.records.work import StepTrace
-from memkit.timing.step_time import Efficiencies, estimate_seconds
+from memkit.timing.durations import Efficiencies
+from memkit.timing.step_time import estimate_seconds
 
 NAMES = [field.name for field in fields(Efficiencies)]
 # One guess for all shares. What no time depends on stays at it, so it knows nothing of any card.

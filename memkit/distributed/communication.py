@@ -70,7 +70,9 @@ class Communication:
                 self._streams[group.group_name] = torch.cuda.Stream(held[0].device)  # type: ignore[no-untyped-call]
             stream = self._streams[group.group_name]
             stream.wait_stream(current)
-        name = "pipeline" if is_pair and _is_in_a_pipeline() else "collective"
+        name = "collective"
+        if is_pair and _is_in_a_pipeline():
+            name = "end_of_pipeline" if group.rank() in (0, group.size() - 1) else "pipeline"
         size, in_node = group.size(), ranks.in_this_node(dist.get_process_group_ranks(group))
         self._runtime.log_line(name.encode(), stream.cuda_stream, size, in_node)
         if not is_async:

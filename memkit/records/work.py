@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 
@@ -27,6 +27,17 @@ def format_flops(count: int) -> str:
         if abs(round(value, 2)) < 1000:
             break
     return f"{value:.2f} {prefix}FLOPs"
+
+
+class Bound(StrEnum):
+    """What takes most of a step's time."""
+
+    COMPUTE = "compute"
+    MEMORY = "memory"
+    HOST = "the host"
+    BUS = "the bus"
+    NETWORK = "the network"
+    BUBBLE = "the pipeline's bubble"
 
 
 class Kind(Enum):
@@ -59,7 +70,7 @@ class Group(NamedTuple):
 
     size: int
     in_node: int  # of them, those in this rank's node
-    is_pipeline: bool = False  # they are its stages
+    neighbours: int = 0  # the stages that this one has messages with, if they make a pipeline
 
 
 @dataclass(frozen=True, slots=True)

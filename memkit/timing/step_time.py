@@ -1,113 +1,125 @@
 """Estimates how long a traced step would take on a card. docs/cost.md has the method.
 
-The host, the card, each direction of the link between them, and the link to other cards each have a
-clock. An operation starts when its own clock and whatever it waits for allow.
+The host and each stream have a clock, and follow the waits that the step made. Streams share the
+card's multiprocessors, each direction of the bus, and the link to other cards.
 """
 
-from dataclasses import dataclass
+from collections import defaultdict
+from typing import NamedTuple
 
 from memkit.catalog.gpus import GpuProfile
-from memkit.records.work import Kind, Operation, StepTrace
+from memkit.records.work import KERNELS, Bound, Kind, Operation, StepTrace
+from memkit.timing.curves import measured_relative
+from memkit.timing.durations import FITTED, Efficiencies, duration
 
-
-@dataclass(frozen=True, kw_only=True)
-class Efficiencies:
-    """Shares of the data sheet's rates, and the host's costs. `make step-times` fits them."""
-
-    tensor_cores: float  # of all other cards
-    geforce_tensor_cores: float  # they boost above the clock that they are rated at
-    low_power_tensor_cores: float  # 70 W cards lower their clocks under load
-    plain_cores: float  # products in fp32
-    memory: float
-    seconds_per_call: float  # of the host, for each operator that the program calls
-
-
-# To the 71 published times of accuracy/step_times.
-FITTED = Efficiencies(
-    tensor_cores=0.61,
-    geforce_tensor_cores=1.1,
-    low_power_tensor_cores=0.33,
-    plain_cores=0.85,
-    memory=0.65,
-    seconds_per_call=1.2e-5,
-)
-
-# Assumed, and not fitted: too few published times depend on them.
-_OF_A_MATMUL = {Kind.MATMUL: 1.0, Kind.CONVOLUTION: 0.75, Kind.ATTENTION: 0.6}
-_UNALIGNED = 0.4
-_SHORTEST_KERNEL = 3e-6  # seconds
-_LINK = 0.8
-_HOST_BANDWIDTH = 40e9  # bytes a second
-_HOST_FLOPS = 500e9
-
-_LOW_POWER = ("Tesla T4", "NVIDIA L4")
-_OFF_THE_CARD = (Kind.HOST, Kind.UPLOAD, Kind.DOWNLOAD, Kind.COLLECTIVE)
+# The true time over the estimate, for the middle 80% of the times that were left out of a fit.
+RANGE = (0.8, 1.25)
 _SCALARS = 4096  # bytes; such work, as counting an optimizer's steps, waits for no download
+_TIMED = KERNELS | {Kind.HOST, Kind.UPLOAD, Kind.DOWNLOAD, Kind.COLLECTIVE}
+_BOUNDS = list(Bound)
 
 
-def estimate_seconds(
-    trace: StepTrace, gpu: GpuProfile, efficiencies: Efficiencies = FITTED
-) -> float | None:
+class Clock(NamedTuple):
+    """A moment, and how much of the way there each bound has taken."""
+
+    seconds: float = 0.0
+    spent: tuple[float, ...] = (0.0,) * len(_BOUNDS)
+
+    def after(self, seconds: float, bound: int) -> "Clock":
+        spent = list(self.spent)
+        spent[bound] += seconds
+        return Clock(self.seconds + seconds, tuple(spent))
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    bound: Bound  # what takes most of the longest chain of work
+
+
+class _Schedule:
+    def __init__(self) -> None:
+        self.host = Clock()
+        self.streams: defaultdict[int, Clock] = defaultdict(Clock)
+        self.events: defaultdict[int, Clock] = defaultdict(Clock)
+        self.shared: defaultdict[object, Clock] = defaultdict(Clock)
+        self.messages: list[tuple[Operation, float]] = []  # of a pipeline, and when they were due
+
+    def end(self) -> Clock:
+        return max([self.host, *self.streams.values()])
+
+    def run(self, op: Operation, seconds: float, bound: int) -> None:
+        if op.kind is Kind.HOST:
+            needed = self.shared[Kind.DOWNLOAD] if op.bytes > _SCALARS else self.host
+            self.host = max(self.host, needed).after(seconds, bound)
+            return
+        shared = None if op.kind in KERNELS else op.group or op.kind
+        start = max(self.host, self.streams[op.stream], self.shared[shared])
+        self.streams[op.stream] = self.shared[shared] = end = start.after(seconds, bound)
+        if op.blocks_host:
+            self.host = end
+        if op.group and op.group.neighbours:
+            self.messages.append((op, self.end().seconds))
+
+    def wait(self, op: Operation) -> None:
+        if op.kind is Kind.RECORD:
+            self.events[op.event] = self.streams[op.stream]
+        elif op.kind is Kind.STREAM_WAITS:
+            self.streams[op.stream] = max(self.streams[op.stream], self.events[op.event])
+        elif op.kind is Kind.HOST_WAITS_FOR_EVENT:
+            self.host = max(self.host, self.events[op.event])
+        elif op.kind is Kind.HOST_WAITS_FOR_STREAM:
+            self.host = max(self.host, self.streams[op.stream])
+        else:
+            self.host = self.end()
+
+    def bubble(self) -> float:
+        """A stage is idle for one micro-batch's work of every other stage."""
+        if not self.messages:
+            return 0.0
+        (first, start), (_, end) = self.messages[0], self.messages[-1]
+        assert first.group is not None
+        # For each micro-batch, a stage at either end sends once, and any other twice.
+        sends = sum(op.name == "send" for op, _ in self.messages)
+        micro_batches = max(sends / first.group.neighbours, 1)
+        return (end - start) / micro_batches * (first.group.size - 1)
+
+
+def estimate(trace: StepTrace, gpu: GpuProfile, fitted: Efficiencies = FITTED) -> Estimate | None:
     """From an idle card until the card is idle again. None for a card without rates."""
     if gpu.rates is None:
         return None
-    timed = [[(op, _duration(op, gpu, efficiencies)) for op in call] for call in trace.calls]
-    main_streams = {op.stream for call in trace.calls for op in call if op.flops} or {0}
-    host = card = uploads = downloads = peers = 0.0
+
+    def timed(op: Operation) -> tuple[Operation, float | None, int]:
+        if op.kind not in _TIMED:
+            return op, None, 0
+        seconds, bound = duration(op, gpu, fitted)
+        return op, seconds, _BOUNDS.index(bound)
+
+    calls = [[timed(op) for op in call] for call in trace.calls]
+    launching = [
+        fitted.seconds_per_call + fitted.seconds_per_kernel * sum(op.kind in KERNELS for op in call)
+        for call in trace.calls
+    ]
+    schedule, host = _Schedule(), _BOUNDS.index(Bound.HOST)
     for index in trace.order:
-        host += efficiencies.seconds_per_call
-        for operation, seconds in timed[index]:
-            kind = operation.kind
-            if kind not in _OFF_THE_CARD:
-                card = max(host, card) + seconds
-                continue
-            # On a stream of its own, what brings data can run ahead of the kernels.
-            is_in_line = operation.stream in main_streams
-            if kind is Kind.HOST:
-                host = (max(host, downloads) if operation.bytes > _SCALARS else host) + seconds
-            elif kind is Kind.UPLOAD:
-                uploads = max(host, uploads, card if is_in_line else 0) + seconds
-                card = max(card, uploads)
-                host = uploads if operation.blocks_host else host
-            elif kind is Kind.DOWNLOAD:
-                downloads = max(host, downloads, card) + seconds
-                card = downloads if is_in_line else card
-                host = downloads if operation.blocks_host else host
+        schedule.host = schedule.host.after(launching[index], host)
+        for op, seconds, bound in calls[index]:
+            if seconds is None:
+                schedule.wait(op)
             else:
-                runs_ahead = operation.blocks_stream and not is_in_line
-                peers = max(host, peers, 0 if runs_ahead else card) + seconds
-                card = max(card, peers) if operation.blocks_stream else card
-    return max(host, card, uploads, downloads, peers)
+                schedule.run(op, seconds, bound)
+    end = schedule.end().after(schedule.bubble(), _BOUNDS.index(Bound.BUBBLE))
+    return Estimate(end.seconds, _BOUNDS[end.spent.index(max(end.spent))])
 
 
-def _duration(operation: Operation, gpu: GpuProfile, efficiencies: Efficiencies) -> float:
-    rates, kind = gpu.rates, operation.kind
-    assert rates is not None
-    if kind is Kind.HOST:
-        return max(operation.bytes / _HOST_BANDWIDTH, operation.flops / _HOST_FLOPS)
-    if kind in (Kind.UPLOAD, Kind.DOWNLOAD):
-        return operation.bytes / (_LINK * rates.host_bandwidth)
-    if kind is Kind.COLLECTIVE:
-        return operation.bytes / (_LINK * (rates.peer_bandwidth or rates.host_bandwidth))
-    bandwidth = efficiencies.memory * rates.memory_bandwidth
-    seconds = operation.bytes / bandwidth
-    if operation.flops:
-        rate = _flops_a_second(operation, gpu, efficiencies)
-        seconds = max(seconds, (operation.flops - operation.skipped_flops) / rate)
-    return max(seconds + operation.hidden_bytes / bandwidth, _SHORTEST_KERNEL)
+def estimate_seconds(
+    trace: StepTrace, gpu: GpuProfile, fitted: Efficiencies = FITTED
+) -> float | None:
+    found = estimate(trace, gpu, fitted)
+    return found.seconds if found else None
 
 
-def _flops_a_second(operation: Operation, gpu: GpuProfile, efficiencies: Efficiencies) -> float:
-    assert gpu.rates is not None
-    peaks, share = gpu.rates.flops, _OF_A_MATMUL.get(operation.kind, 1.0)
-    peak = 2 * peaks["fp16"] if operation.dtype == "int8" else peaks.get(operation.dtype or "")
-    plain = share * efficiencies.plain_cores * peaks["fp32"]
-    if peak is None or operation.dtype == "fp32":  # without hardware for a dtype, it is widened
-        return plain
-    if operation.kind is Kind.UNALIGNED_MATMUL:
-        share = _UNALIGNED
-    if gpu.name in _LOW_POWER:
-        return share * efficiencies.low_power_tensor_cores * peak
-    if "GeForce" in gpu.name:
-        return share * efficiencies.geforce_tensor_cores * peak
-    return share * efficiencies.tensor_cores * peak
+def borrowed_from(gpu: GpuProfile) -> str | None:
+    """The card whose measured products stand in for this one's."""
+    relative = measured_relative("product", gpu)
+    return None if relative.name == gpu.name else relative.key

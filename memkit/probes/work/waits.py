@@ -13,6 +13,7 @@ _WAITS = {
     "host_waits_for_stream": Kind.HOST_WAITS_FOR_STREAM,
     "host_waits": Kind.HOST_WAITS,
 }
+_NEIGHBOURS = {"end_of_pipeline": 1, "pipeline": 2}
 # By the operator: its plain name, and the argument that has the whole tensor.
 _COLLECTIVES = {
     r"allreduce\w*": ("all_reduce", 0),
@@ -41,7 +42,7 @@ def operations_of_collective(call: Call, calls: list[Call]) -> list[Operation]:
             if re.fullmatch(pattern, call.name.removeprefix("c10d::")):
                 whole = call.inputs[index]
                 size = bytes_in(whole if type(whole) is list else [whole])
-                group = Group(*line.inputs, is_pipeline=line.name.endswith("pipeline"))
+                group = Group(*line.inputs, _NEIGHBOURS.get(line.name.removeprefix(OWN), 0))
                 found.append(
                     Operation(Kind.COLLECTIVE, size, stream=line.stream, name=name, group=group)
                 )

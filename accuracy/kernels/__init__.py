@@ -1,0 +1,1 @@
+"""Fits memkit/timing/curves.toml to public tables of kernels' times, and tests it on another."""
