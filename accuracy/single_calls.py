@@ -1,4 +1,4 @@
-"""Writes what single calls of CUDA's libraries allocate: `single_calls.py FILE [KIND...]`.
+"""Writes what CUDA's libraries allocate: `-m accuracy.single_calls FILE [KIND...]`.
 
 Run it bare on a GPU, and through `memkit run` on null. Each list has the sizes that were asked of
 torch's allocator, in order.
@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+
+from accuracy.compat.history import sizes_asked_for
 
 Calls = Iterator[tuple[str, Callable[[], object]]]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -88,14 +90,6 @@ def convolution() -> Calls:
         given = (given.movedim(-1, 1) if last else given.movedim(-1, 1).contiguous()).detach()
         name = f"conv {dtype} {shape}{' channels last' if last else ''}"
         yield name, both_passes(lambda: model(given.requires_grad_()))
-
-
-def sizes_asked_for(call: Callable[[], object]) -> list[int]:
-    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
-    call()
-    (events, *_) = torch.cuda.memory._snapshot()["device_traces"]
-    torch.cuda.memory._record_memory_history(None)
-    return [event["size"] for event in events if event["action"] == "alloc"]
 
 
 if __name__ == "__main__":

@@ -58,8 +58,16 @@ def _product_table(card: str, dtype: str, sides: list, milliseconds: numpy.ndarr
     (count, m, n, k), rates = sides, find_gpu(card).rates
     size = (4 if dtype == "fp32" else 2) * count * (m * n + m * k + n * k)
     facts = 2 * count * m * n * k, k, size, rates.flops[dtype], rates.memory_bandwidth
-    kind = "plain_product" if dtype == "fp32" else "product"
-    return Table(kind, card, milliseconds / 1e3, lambda curve: curve.product(*facts), _PRODUCT)
+    if dtype != "fp32":
+        return Table("product", card, milliseconds / 1e3, lambda c: c.product(*facts), _PRODUCT)
+    # NeuSight's times hold the host's for the call, so they cannot tell a kernel's latency.
+    return Table(
+        "plain_product",
+        card,
+        milliseconds / 1e3,
+        lambda curve: replace(curve, latency=0).product(*facts),
+        _PRODUCT,
+    )
 
 
 def _products(rows: pandas.DataFrame, card: str) -> Table:

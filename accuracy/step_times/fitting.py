@@ -16,9 +16,9 @@ from memkit.timing.durations import Efficiencies
 from memkit.timing.step_time import estimate_seconds
 
 NAMES = [field.name for field in fields(Efficiencies)]
-# One guess for all shares. What no time depends on stays at it, so it knows nothing of any card.
-_START = numpy.log([1e-5 if name.startswith("seconds") else 0.7 for name in NAMES])
-_PULL_TO_START, _ROUNDS, _NUDGE = 0.01, 4, 0.05
+# The curves as they are. What no time depends on stays at this, so it knows nothing of any card.
+_START = numpy.log([5e-6 if name.startswith("seconds") else 1.0 for name in NAMES])
+_PULL_TO_START, _ROUNDS, _NUDGE = 0.01, 4, -0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,14 @@ def _efficiencies(logs: numpy.ndarray) -> Efficiencies:
     return Efficiencies(**dict(zip(NAMES, map(math.exp, logs), strict=True)))
 
 
+@functools.cache
+def _slopes(sample: Sample) -> numpy.ndarray:
+    """Of the estimate's logarithm. Those at the start serve every round, and every fit."""
+    points = [_START, *(_START + _NUDGE * numpy.eye(len(NAMES)))]
+    first, *nudged = numpy.log([estimate(sample, _efficiencies(point)) for point in points])
+    return (numpy.array(nudged) - first) / _NUDGE
+
+
 def fit(samples: Sequence[Sample]) -> Efficiencies:
     """Least squares of the logarithms of the ratios, by Gauss-Newton. Sources weigh the same."""
     sizes = Counter(sample.source for sample in samples)
@@ -49,9 +57,9 @@ def fit(samples: Sequence[Sample]) -> Efficiencies:
         return numpy.log([estimate(each, _efficiencies(logs)) / each.seconds for each in samples])
 
     logs, unit = _START, numpy.eye(len(NAMES))
+    slopes = numpy.array([_slopes(sample) for sample in samples]).T
     for _ in range(_ROUNDS):
         now = misses(logs)
-        slopes = numpy.array([(misses(logs + _NUDGE * axis) - now) / _NUDGE for axis in unit])
         curvature = (slopes * weights) @ slopes.T + _PULL_TO_START * unit
         gradient = (slopes * weights) @ now + _PULL_TO_START * (logs - _START)
         logs = logs - numpy.linalg.solve(curvature, gradient)

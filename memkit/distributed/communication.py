@@ -13,22 +13,24 @@ from memkit.backends.null.runtime import Runtime
 from memkit.compat.distributed import finished_work
 from memkit.distributed import ranks
 
+_holding: dict["_Running", list[Tensor]] = {}  # the works that nothing has waited for
 # C++ may wait again for a work that Python has dropped, and needs its methods then.
-_WORKS_KEPT = 8192
+_dropped: deque["_Running"] = deque(maxlen=8192)
 
 
 class _Running(dist.Work):
-    """A collective on its group's own stream."""
+    """A collective on its group's own stream. It keeps its results for as long as it is kept."""
 
     def __init__(self, stream: torch.cuda.Stream, results: list[Tensor], held: list[Tensor]):
         super().__init__()
-        self._stream, self._results, self.held = stream, results, held
+        self._stream, self._results = stream, results
+        _holding[self] = held
         self.end = stream.record_event()  # type: ignore[no-untyped-call]
 
     def wait(self, timeout: Any = None) -> bool:
         """The current stream waits, and the host does not."""
         torch.cuda.current_stream(self._stream.device).wait_event(self.end)
-        self.let_go()
+        _holding.pop(self, None)
         return True
 
     def get_future(self) -> Any:
@@ -44,8 +46,9 @@ class _Running(dist.Work):
     def result(self) -> list[Tensor]:
         return self._results
 
-    def let_go(self) -> None:
-        self._results, self.held = [], []
+    def __del__(self) -> None:
+        self._results = []
+        _dropped.append(self)
 
 
 class Communication:
@@ -54,8 +57,6 @@ class Communication:
     def __init__(self, runtime: Runtime | None) -> None:
         self._runtime = runtime
         self._streams: dict[str, torch.cuda.Stream] = {}
-        self._holding: list[_Running] = []
-        self._works: deque[_Running] = deque(maxlen=_WORKS_KEPT)
 
     def start(
         self, group: Any, results: list[Tensor], held: list[Tensor], is_async: bool, is_pair: bool
@@ -77,17 +78,13 @@ class Communication:
         self._runtime.log_line(name.encode(), stream.cuda_stream, size, in_node)
         if not is_async:
             return finished_work(results)
-        work = _Running(stream, results, held)
-        self._holding.append(work)
-        self._works.append(work)
-        return work.boxed()
+        return _Running(stream, results, held).boxed()
 
     def _let_ended_ones_go(self, runtime: Runtime) -> None:
         """torch's watchdog sets their tensors aside, and the next collective frees them."""
-        for work in self._holding:
+        for work in list(_holding):
             if runtime.has_ended(work.end.cuda_event):
-                work.let_go()
-        self._holding = [work for work in self._holding if work.held]
+                del _holding[work]
 
 
 def _is_in_a_pipeline() -> bool:

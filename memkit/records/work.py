@@ -43,6 +43,8 @@ class Bound(StrEnum):
 class Kind(Enum):
     """What decides how long an operation takes."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and a schedule asks often
+
     MATMUL = auto()
     UNALIGNED_MATMUL = auto()  # rows that are no multiple of 16 bytes rule out the fast kernels
     ATTENTION = auto()

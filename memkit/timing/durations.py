@@ -53,7 +53,11 @@ _NODE_LATENCY = 5e-6  # seconds, for each node that a collective passes
 _BY_ROWS = {"softmax": re.compile("softmax"), "norm": re.compile(r"(layer|group|rms|batch)_norm")}
 # The tables have the fastest kernels of Hopper and Blackwell. The others use Ampere's instructions.
 _NEWEST_ATTENTION = re.compile("cudnn|flash_attn_3")
-_OLDER_ATTENTION = 0.57
+# Measured on an H100: tests/data/h100/kernels.json.
+_OLDER_ATTENTION = 0.55
+_EFFICIENT_ATTENTION = 0.5  # against flash attention
+_UNALIGNED_ON_HOPPER = 0.11
+_HOPPER_AND_BLACKWELL = ("9.0", "10.0")
 
 
 def duration(op: Operation, gpu: GpuProfile, fitted: Efficiencies) -> tuple[float, Bound]:
@@ -84,11 +88,14 @@ def _arithmetic(op: Operation, gpu: GpuProfile, fitted: Efficiencies) -> float:
         rate = fitted.plain_cores * peaks["fp32"]
     else:
         rate = _tensor_cores(gpu, fitted) * peak
-        rate *= _UNALIGNED if op.kind is Kind.UNALIGNED_MATMUL else 1
+        if op.kind is Kind.UNALIGNED_MATMUL:
+            rate *= _UNALIGNED_ON_HOPPER if gpu.capability in _HOPPER_AND_BLACKWELL else _UNALIGNED
     if op.kind is Kind.ATTENTION:
         rate *= fitted.attention
-        if gpu.capability in ("9.0", "10.0") and not _NEWEST_ATTENTION.search(op.name):
+        if gpu.capability in _HOPPER_AND_BLACKWELL and not _NEWEST_ATTENTION.search(op.name):
             rate *= _OLDER_ATTENTION
+        if "efficient" in op.name:
+            rate *= _EFFICIENT_ATTENTION
         return float(curve_of("attention", gpu).attention(flops, max(op.depth, 1), rate))
     curve = curve_of("plain_product" if is_plain else "product", gpu)
     if op.kind is Kind.CONVOLUTION:

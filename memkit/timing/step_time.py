@@ -19,16 +19,24 @@ _TIMED = KERNELS | {Kind.HOST, Kind.UPLOAD, Kind.DOWNLOAD, Kind.COLLECTIVE}
 _BOUNDS = list(Bound)
 
 
-class Clock(NamedTuple):
-    """A moment, and how much of the way there each bound has taken."""
+# A moment is one integer, which is quick to add to and to compare. Its top digits are nanoseconds,
+# and those below say how many of them each bound has taken on the way there.
+Clock = int
+_BITS = 56
+_TOP = _BITS * len(_BOUNDS)
 
-    seconds: float = 0.0
-    spent: tuple[float, ...] = (0.0,) * len(_BOUNDS)
 
-    def after(self, seconds: float, bound: int) -> "Clock":
-        spent = list(self.spent)
-        spent[bound] += seconds
-        return Clock(self.seconds + seconds, tuple(spent))
+def _taking(seconds: float, bound: Bound) -> Clock:
+    ticks = round(seconds * 1e9)
+    return (ticks << _TOP) + (ticks << _BITS * _BOUNDS.index(bound))
+
+
+def _seconds(clock: Clock) -> float:
+    return (clock >> _TOP) / 1e9
+
+
+def _spent_on(clock: Clock, bound: Bound) -> int:
+    return clock >> _BITS * _BOUNDS.index(bound) & (1 << _BITS) - 1
 
 
 class Estimate(NamedTuple):
@@ -47,18 +55,18 @@ class _Schedule:
     def end(self) -> Clock:
         return max([self.host, *self.streams.values()])
 
-    def run(self, op: Operation, seconds: float, bound: int) -> None:
+    def run(self, op: Operation, taken: Clock) -> None:
         if op.kind is Kind.HOST:
             needed = self.shared[Kind.DOWNLOAD] if op.bytes > _SCALARS else self.host
-            self.host = max(self.host, needed).after(seconds, bound)
+            self.host = max(self.host, needed) + taken
             return
         shared = None if op.kind in KERNELS else op.group or op.kind
         start = max(self.host, self.streams[op.stream], self.shared[shared])
-        self.streams[op.stream] = self.shared[shared] = end = start.after(seconds, bound)
+        self.streams[op.stream] = self.shared[shared] = end = start + taken
         if op.blocks_host:
             self.host = end
         if op.group and op.group.neighbours:
-            self.messages.append((op, self.end().seconds))
+            self.messages.append((op, _seconds(self.end())))
 
     def wait(self, op: Operation) -> None:
         if op.kind is Kind.RECORD:
@@ -89,27 +97,24 @@ def estimate(trace: StepTrace, gpu: GpuProfile, fitted: Efficiencies = FITTED) -
     if gpu.rates is None:
         return None
 
-    def timed(op: Operation) -> tuple[Operation, float | None, int]:
-        if op.kind not in _TIMED:
-            return op, None, 0
-        seconds, bound = duration(op, gpu, fitted)
-        return op, seconds, _BOUNDS.index(bound)
+    def taken(op: Operation) -> Clock | None:
+        return _taking(*duration(op, gpu, fitted)) if op.kind in _TIMED else None
 
-    calls = [[timed(op) for op in call] for call in trace.calls]
-    launching = [
-        fitted.seconds_per_call + fitted.seconds_per_kernel * sum(op.kind in KERNELS for op in call)
-        for call in trace.calls
-    ]
-    schedule, host = _Schedule(), _BOUNDS.index(Bound.HOST)
-    for index in trace.order:
-        schedule.host = schedule.host.after(launching[index], host)
-        for op, seconds, bound in calls[index]:
-            if seconds is None:
+    def launching(call: tuple[Operation, ...]) -> Clock:
+        kernels = sum(op.kind in KERNELS for op in call)
+        return _taking(fitted.seconds_per_call + kernels * fitted.seconds_per_kernel, Bound.HOST)
+
+    calls = [(launching(call), [(op, taken(op)) for op in call]) for call in trace.calls]
+    schedule = _Schedule()
+    for on_host, operations in map(calls.__getitem__, trace.order):
+        schedule.host += on_host
+        for op, its_time in operations:
+            if its_time is None:
                 schedule.wait(op)
             else:
-                schedule.run(op, seconds, bound)
-    end = schedule.end().after(schedule.bubble(), _BOUNDS.index(Bound.BUBBLE))
-    return Estimate(end.seconds, _BOUNDS[end.spent.index(max(end.spent))])
+                schedule.run(op, its_time)
+    end = schedule.end() + _taking(schedule.bubble(), Bound.BUBBLE)
+    return Estimate(_seconds(end), max(Bound, key=lambda bound: _spent_on(end, bound)))
 
 
 def estimate_seconds(

@@ -40,7 +40,10 @@ MODELS = {
         },
         ModelFacts(0, task="Seq2SeqLM"),
     ),
-    "vit": (SIZES | {"image_size": 32}, ModelFacts(0, task="ImageClassification")),
+    "vit": (
+        SIZES | {"image_size": 32},
+        ModelFacts(0, task="ImageClassification", takes_tokens=False),
+    ),
 }
 
 

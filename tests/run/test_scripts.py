@@ -65,7 +65,7 @@ def test_an_oom_says_what_was_asked_for_and_what_the_run_would_need(null, run):
         None,
         30 * GIB,
     )
-    assert "Tried to allocate 10.00 GiB" in done.stderr and "30.00 GiB allocated" in done.stderr
+    assert "Tried to allocate 10.00 GiB" in done.stderr and "it needs 30.00 GiB" in done.stderr
 
 
 FORKING = """

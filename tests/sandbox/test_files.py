@@ -106,7 +106,7 @@ def test_a_rerun_finds_the_folder_as_it_was_and_a_mapped_file_is_not_copied(null
     before, result = contents(project), project.parent / "r.json"
     words = *without("namespaces"), *RUN, f"--json={result}", "python", "-c", RERUN
     output, report = finish(project, *words)
-    assert output == "2\n" and "would need 1.00 TiB" in report
+    assert output == "2\n" and "it needs 1.00 TiB" in report
     assert (
         contents(project) == before and json.loads(result.read_text())["held_back"]["files"] == []
     )

@@ -43,6 +43,9 @@ def test_a_step_is_the_frameworks_and_the_report_says_what_it_saw(run):
         "backward_passes": 2,
         "evaluation": False,
         "generation": False,
+        "attention": [],
+        "savings": [],
+        "lengths": [],
     }
     assert kinds(result) == {"varied-shapes", "no-evaluation"}
     calls = {"run_calls": 6, "skipped_calls": 0}

@@ -60,7 +60,7 @@ class Story:
     def stop(self):
         raise Stopped
 
-    def end_set_up(self):
+    def end_set_up(self, has_a_forward):
         self.told.insert(-1, "[")
 
     def end_step(self, steady):

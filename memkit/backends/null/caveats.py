@@ -27,18 +27,16 @@ _NEAREST_FRAMES = 12
 _REASONS = (
     (
         r"cudnnGetRNNTempSpaceSizes",
-        "what it keeps for backward is counted by a formula fitted to two reports of 2017, and "
-        "its scratch space as 0; the allowance is as much again, or the size of the call's "
-        "tensors if that is more, and is not a bound",
+        "its scratch space depends on the kernel that cuDNN picks; the count and the allowance "
+        "span what an H100 took",
     ),
     (
         r"cusolverDnXsyevBatched_bufferSize",
-        "it is counted as 70,000 elements a matrix and allowed 120,000; both ends are fitted to "
-        "one report each, for 3 x 3 and 54 x 54 matrices",
+        "it is counted by a formula that an H100 bore out for up to 32 x 32 matrices",
     ),
     (
         r"cufftXtMakePlanMany",
-        "it is counted as 0; the allowance is the worst case in cuFFT's manual",
+        "the least that an H100 took is counted; the allowance is the worst case in cuFFT's manual",
     ),
     (
         r"cusparse\w+",

@@ -5,7 +5,7 @@ import re
 from memkit.probes.work.calls import Call, bytes_in
 from memkit.records.work import Group, Kind, Operation
 
-OWN = "memkit::"  # how their names start
+OWN = "null::"  # how their names start
 _WAITS = {
     "record": Kind.RECORD,
     "stream_waits": Kind.STREAM_WAITS,

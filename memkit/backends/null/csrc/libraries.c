@@ -36,17 +36,25 @@ cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t *out) {
     return *out = NULL, CUDNN_STATUS_SUCCESS;
 }
 
-/* Batched `eigh` takes far more than its operands. workspaces.py says what the range rests on. */
+/* Batched `eigh` takes far more than its operands. docs/backends.md says what the size rests on. */
 int cusolverDnXsyevBatched_bufferSize(void *handle, void *options, int job, int triangle, int64_t n,
                                       cudaDataType type, const void *matrices, int64_t stride,
                                       cudaDataType value_type, const void *values,
                                       cudaDataType compute_type, size_t *on_device, size_t *on_host,
                                       int64_t batch) {
-    enum { LEAST_ELEMENTS = 70000, MOST_ELEMENTS = 120000 }; /* for each matrix */
     size_t width = type == CUDA_R_32F ? 4 : type == CUDA_C_64F ? 16 : 8;
-    *on_device = null_workspace(__func__, batch * width * LEAST_ELEMENTS,
-                                batch * width * MOST_ELEMENTS);
+    size_t size = batch * width * (65536 + 768 * n + 3 * n * n);
+    *on_device = null_workspace(__func__, size, size + size / 16);
     return *on_host = 0, 0;
+}
+
+/* How many copies of its points a transform needs at least. A short one fits in shared memory. One
+ * whose length has a prime factor above 127 is padded to twice that, in two buffers. */
+static size_t copies_for_fft(long long length) {
+    long long rest = length;
+    for (int factor = 2; factor <= 127; factor++)
+        while (rest > 1 && rest % factor == 0) rest /= factor;
+    return rest > 1 && length > 4096 ? 4 : length > 16384;
 }
 
 /* cuFFT's manual gives the worst case as 8 complex elements for each point. */
@@ -56,5 +64,8 @@ int cufftXtMakePlanMany(int plan, int rank, long long *lengths, long long *in_sh
                         cudaDataType out_type, long long batch, size_t *out, cudaDataType type) {
     size_t points = batch;
     for (int i = 0; i < rank; i++) points *= lengths[i];
-    return *out = null_workspace(__func__, 0, 8 * points * (type == CUDA_C_64F ? 16 : 8)), 0;
+    size_t copy = points * (type == CUDA_C_64F ? 16 : type == CUDA_C_32F ? 8 : 4);
+    size_t least = rank == 1 ? copies_for_fft(lengths[0]) * copy : 0;
+    /* A real transform is made as a complex one of half the size. */
+    return *out = null_workspace(__func__, in_type == out_type ? least : least / 2, 8 * copy), 0;
 }

@@ -19,9 +19,6 @@ struct block { char *start; size_t size; enum kind kind; int card; };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct block *blocks; /* sorted by start */
 static size_t block_count, block_capacity;
-/* The arena is filled upwards: torch breaks ties between free blocks by address, so the order of
- * addresses must be the same in every run. */
-static char *arena_top;
 static size_t charged[MOST_CARDS], managed;
 size_t memkit_null_peak_managed;
 
@@ -52,19 +49,28 @@ static void add_block(char *start, size_t size, enum kind kind) {
     blocks[at] = (struct block){start, size, kind, null_current_device()};
 }
 
+/* torch breaks ties between free blocks by address, so their order must be the driver's. That maps
+ * addresses in whole chunks, from the top down, and first fills what is left of those it has. */
+#define CHUNK ((uintptr_t)32 << 20)
+static char *chunk_below(const char *address) { return (char *)((uintptr_t)address & ~(CHUNK - 1)); }
+static char *chunk_above(const char *address) { return chunk_below(address + CHUNK - 1); }
+
 static char *find_arena_space(size_t size) {
     struct arena arena = null_arena();
-    if (!arena_top) arena_top = arena.start;
-    if (size <= (size_t)(arena.end - arena_top)) return (arena_top += size) - size;
-    /* The top is used up, so look for a gap that freed blocks have left. */
-    char *gap = arena.start;
-    for (size_t i = index_after(gap - 1); i < block_count && blocks[i].start < arena.end; i++) {
-        if (size <= (size_t)(blocks[i].start - gap)) return gap;
+    char *in_a_chunk = NULL, *in_new_chunks = NULL, *gap = chunk_above(arena.start);
+    size_t tightest = SIZE_MAX;
+    for (size_t i = index_after(arena.start - 1);; i++) {
+        bool is_last = i == block_count || blocks[i].start >= arena.end;
+        char *end = is_last ? arena.end : blocks[i].start;
+        size_t left = (end < chunk_above(gap) ? end : chunk_above(gap)) - gap;
+        if (size <= left && left < tightest) in_a_chunk = gap, tightest = left;
+        if (chunk_below(end) - chunk_above(gap) >= (ptrdiff_t)size)
+            in_new_chunks = chunk_below(chunk_below(end) - size);
+        if (is_last) break;
         gap = blocks[i].start + blocks[i].size;
     }
-    if (size > (size_t)(arena.end - gap)) null_out_of_address_space();
-    arena_top = gap + size;
-    return gap;
+    if (!in_a_chunk && !in_new_chunks) null_out_of_address_space();
+    return in_a_chunk ? in_a_chunk : in_new_chunks;
 }
 
 static size_t free_bytes(int card) {

@@ -2,6 +2,8 @@
  * device, but these queries do not. The weights' sizes follow from the network's shape. */
 #include "real_cudnn.h"
 
+enum { ALIGNMENT = 256 };
+
 struct network {
     cudnnRNNMode_t cell;
     cudnnDataType_t type;
@@ -99,8 +101,8 @@ cudnnStatus_t cudnnSetRNNDataDescriptor(cudnnRNNDataDescriptor_t data, cudnnData
 }
 
 /* The reserve is what forward keeps for backward: some values for each unit and step of a layer,
- * less the last layer's output, which is a tensor of torch's. The LSTM's 6 and the GRU's 7 are
- * fitted to pytorch/pytorch issue 2895, and the plain RNN's 2 is the least that backward needs. */
+ * less the last layer's output, which is a tensor of torch's. The scratch space depends on the
+ * kernel that cuDNN picks. Both were read on an H100: see tests/data/h100/single-calls.json. */
 cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t handle, cudnnRNNDescriptor_t rnn,
                                         cudnnForwardMode_t mode, cudnnRNNDataDescriptor_t data,
                                         size_t *scratch, size_t *reserve) {
@@ -109,9 +111,12 @@ cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t handle, cudnnRNNDescriptor
     if (error) return error;
     size_t value = data->steps * n.hidden * n.directions * n.width;
     size_t kept = (n.cell == CUDNN_LSTM ? 6 : n.cell == CUDNN_GRU ? 7 : 2) * n.layers - 1;
-    if (reserve) *reserve = mode == CUDNN_FWD_MODE_TRAINING ? kept * value : 0;
-    /* Also without a backward pass, a call may hold its gates for all steps at once. */
-    size_t counted = null_workspace(__func__, 0, kept * value);
+    if (reserve) *reserve = mode == CUDNN_FWD_MODE_TRAINING ? kept * value + ALIGNMENT : 0;
+    /* Each layer has a workspace for cuBLAS. Besides, a call holds gates, and may copy weights. */
+    size_t for_cublas = (size_t)n.layers * n.directions << 23;
+    size_t weights = bias_offset(&n, n.layers * n.directions, 0);
+    size_t counted = null_workspace(__func__, for_cublas + n.gates * value,
+                                    for_cublas + 2 * (kept + 2) * value + 2 * weights);
     if (scratch) *scratch = counted;
     return CUDNN_STATUS_SUCCESS;
 }

@@ -38,7 +38,7 @@ void memkit_null_log_line(const char *name, uintptr_t stream, long first, long s
     void (*add)(const char *) = add_line;
     if (!add) return;
     char line[160];
-    snprintf(line, sizeof line, "[\"memkit::%s\",\"\",[%ld,%ld],[],[],false,%zu]", name, first,
+    snprintf(line, sizeof line, "[\"null::%s\",\"\",[%ld,%ld],[],[],false,%zu]", name, first,
              second, stream > 2 ? stream : 0);
     add(line);
 }
