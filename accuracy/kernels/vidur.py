@@ -1,7 +1,6 @@
 """Estimates the kernels that Vidur has measured: a decoder's products and sums, and all-reduce."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy
@@ -12,8 +11,6 @@ from memkit.records.work import Group, Kind, Operation
 from memkit.timing.durations import FITTED, duration
 
 _CARDS = {"a100": "a100-80gb", "h100": "h100", "a40": "a40"}
-# The curves alone: nothing that was fitted to whole steps.
-_UNFITTED = replace(FITTED, **{field.name: 1.0 for field in fields(FITTED)})
 Test = tuple[str, numpy.ndarray, numpy.ndarray]  # a name, our seconds and the measured ones
 
 
@@ -38,7 +35,7 @@ def _layer(row: dict) -> dict[str, Operation]:
 
 def _test(name: str, card: str, measured: list[tuple[Operation, float]]) -> Test:
     gpu = find_gpu(card)
-    ours = [duration(operation, gpu, _UNFITTED)[0] for operation, _ in measured]
+    ours = [duration(operation, gpu, FITTED)[0] for operation, _ in measured]
     return f"{name}, {card}", numpy.array(ours), numpy.array([ms / 1e3 for _, ms in measured])
 
 

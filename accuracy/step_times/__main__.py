@@ -26,7 +26,7 @@ from memkit.timing.durations import FITTED
 from memkit.worker.protocol import Job, Loop
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text("utf-8"))
-MEDIAN_ERROR, PAIRS_IN_ORDER = 0.2, 0.9
+MEDIAN_ERROR, PAIRS_IN_ORDER, IN_RANGE = 0.12, 0.95, 0.8
 TIMEOUT = 1800
 
 
@@ -108,6 +108,9 @@ def verdicts(samples: list[Sample], blind: dict[str, float]) -> list[tuple[str, 
     found = [
         (f"median error of {len(samples)} times, left out: {error:.1%}", error <= MEDIAN_ERROR)
     ]
+    (low, high), inside = fitting.range_of(samples, blind), fitting.share_in_range(samples, blind)
+    text = f"range: {low:.2f} to {high:.2f} of the estimate; the others' range holds {inside:.0%}"
+    found.append((text, inside >= IN_RANGE))
     if pairs := fitting.pair_ratios(samples, blind).values():
         right = sum(fitting.is_in_order(*pair) for pair in pairs)
         miss = statistics.median(abs(ours / theirs - 1) for theirs, ours in pairs)

@@ -75,6 +75,21 @@ def blind_estimates(samples: Sequence[Sample]) -> dict[str, float]:
     return estimates
 
 
+def range_of(samples: Sequence[Sample], blind: Mapping[str, float]) -> tuple[float, float]:
+    """The true time over the estimate, without the twentieth at either end."""
+    low, high = numpy.quantile([each.seconds / blind[each.name] for each in samples], [0.05, 0.95])
+    return float(low), float(high)
+
+
+def share_in_range(samples: Sequence[Sample], blind: Mapping[str, float]) -> float:
+    """Each source is held to the range of the others."""
+    inside = 0
+    for sample in samples:
+        low, high = range_of([each for each in samples if each.source != sample.source], blind)
+        inside += low <= sample.seconds / blind[sample.name] <= high
+    return inside / len(samples)
+
+
 def pair_ratios(
     samples: Sequence[Sample], estimates: Mapping[str, float]
 ) -> dict[str, tuple[float, float]]:

@@ -163,7 +163,7 @@ class CudaDevice(Device):
             yield Caveat(
                 CaveatKind.OTHER_GPU,
                 f"cuda:{card.index} was used too ({format_bytes(card.allocated)} at its peak), "
-                f"besides {self.torch_device}; the figures are those of one card",
+                f"besides {self.torch_device}; the breakdown is that of one card",
             )
         if self.last_oom is not None and not failed:
             yield Caveat(

@@ -52,7 +52,7 @@ class CaveatKind(StrEnum):
     SMALLER_CARD = "smaller-card", Effect.UNCERTAIN_ELSEWHERE
     """The card's name has a smaller size too, on which the job may not fit. Name your size."""
     OTHER_GPU = "other-gpu", Effect.MAY_CHANGE_A_FIGURE, "memory on another GPU"
-    """One process used several cards, and the figures are one card's. The message has the rest."""
+    """One process used several cards. The figures are the fullest's; `card_peaks` has each."""
     NO_EVALUATION = "no-evaluation", Effect.FITS_SO_FAR
     """The run was ended before any evaluation. Let the whole job run."""
     VARIED_SHAPES = "varied-shapes"

@@ -13,7 +13,7 @@ from memkit.records.advice import Advice
 from memkit.records.attribution import AtOom, Attribution, Finding
 from memkit.records.case import Built, Case
 from memkit.records.caveats import Caveat, CaveatKind, Effect
-from memkit.records.work import Work
+from memkit.records.work import Bound, Work
 
 if TYPE_CHECKING:
     import pandas
@@ -189,6 +189,9 @@ class Measurement:
     peak_host_tensors: int | None = None
     step_seconds: tuple[float, ...] | None = None
     estimated_step_seconds: float | None = None
+    estimated_range: tuple[float, float] | None = None  # the true times, over any estimated one
+    step_bound: Bound | None = None
+    kernels_measured_on: str | None = None  # the relative that a card without a table borrows from
     estimated_job_seconds: float | None = None
     estimated_job_dollars: float | None = None
     work: Work | None = None
@@ -199,6 +202,7 @@ class Measurement:
     smallest_gpu: str | None = None
     at_oom: AtOom | None = None
     rank_peaks: tuple[int, ...] | None = None
+    card_peaks: Mapping[str, int] | None = None  # if one process used several cards
     observed: Observed | None = None
     breakdown: Mapping[str, int] | None = None
     attribution: Attribution | None = None

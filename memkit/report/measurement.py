@@ -51,6 +51,9 @@ def figure_rows(result: Measurement) -> list[tuple[str, str]]:
         "host tensors": _if_large(result.peak_host_tensors),
     }
     rows += [(name, format_bytes(size)) for name, size in sizes.items() if size is not None]
+    if result.card_peaks:
+        each = (f"{card} {format_bytes(size)}" for card, size in result.card_peaks.items())
+        rows.append(("each card", ", ".join(each)))
     if result.attribution and (made_up := result.attribution.peak.made_up):
         remark = "of the peak are tensors whose size is made up; on a card they can be any size"
         rows.insert(1, ("made up", f"{format_bytes(made_up)} {remark}"))
@@ -93,8 +96,9 @@ def _cost_rows(result: Measurement) -> list[tuple[str, str]]:
         kernels = "1 kernel" if work.kernel_launches == 1 else f"{work.kernel_launches:,} kernels"
         rows.append(("work of a step", ", ".join([*parts, kernels])))
     if time := time_text(result):
-        remark = ", a rough estimate from that work; nothing was timed"
-        rows.append(("step time", time + remark if is_estimated(result) else time))
+        rows.append(
+            ("step time", time + _about_the_estimate(result) if is_estimated(result) else time)
+        )
     if (seconds := result.estimated_job_seconds) is not None:
         cost = ""
         if (dollars := result.estimated_job_dollars) is not None:
@@ -103,8 +107,29 @@ def _cost_rows(result: Measurement) -> list[tuple[str, str]]:
                 f" for {cards} cards" if cards > 1 else ""
             )
         remark = "an estimate without start-up, compiling, loading data and writing files"
-        rows.append(("job time", f"{duration_text(seconds)}{cost}; {remark}"))
+        rows.append(
+            ("job time", f"{duration_text(seconds)}{_span(result, seconds)}{cost}; {remark}")
+        )
     return rows
+
+
+def _about_the_estimate(result: Measurement) -> str:
+    text = _span(result, result.estimated_step_seconds or 0)
+    text += f", bound by {result.step_bound}" if result.step_bound else ""
+    text += ", a rough estimate from that work; nothing was timed"
+    if relative := result.kernels_measured_on:
+        text += f". This card has no measured kernels, and borrows those of the {relative}"
+    return text
+
+
+def _span(result: Measurement, seconds: float) -> str:
+    if not result.estimated_range:
+        return ""
+    ends = [seconds * end for end in result.estimated_range]
+    texts = [
+        duration_text(end) if end >= 1 else f"{float(f'{end * 1e3:.2g}'):g} ms" for end in ends
+    ]
+    return f" ({' to '.join(text.lstrip('~') for text in texts)})"
 
 
 def duration_text(seconds: float) -> str:

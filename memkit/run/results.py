@@ -18,7 +18,7 @@ from memkit.records.attribution import Alive, AtOom, Attribution, Line
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Ending, Environment, HeldBack, Measurement, PeakStep
 from memkit.sandbox.policy import NETWORK_VARIABLE
-from memkit.timing.step_time import estimate_seconds
+from memkit.timing.step_time import RANGE, borrowed_from, estimate
 from memkit.worker.protocol import Job, Result
 
 FilePath = str | os.PathLike[str]
@@ -77,8 +77,16 @@ def to_measurement(job: Job, result: Result, snapshot: FilePath | None = None) -
     if result.memory is None:  # a run that did not fit has no peaks
         return measurement
     played = job.backend.profile  # where kernels run, steps are timed instead
+    step = estimate(result.trace, played) if result.trace and played else None
+    seconds = step.seconds if step else result.step_seconds_by_parts
+    if played and played.rates and (seconds or result.job_seconds):
+        measurement = replace(
+            measurement, estimated_range=RANGE, kernels_measured_on=borrowed_from(played)
+        )
+    cards = {f"cuda:{use.card.partition('/')[2]}": use.allocated for use in result.cards}
     return replace(
         measurement,
+        card_peaks=cards if len(cards) > 1 else None,
         peak_allocated=memory.peak_allocated,
         peak_reserved=memory.peak_reserved,
         steady_peak_allocated=memory.steady_peak_allocated,
@@ -87,9 +95,8 @@ def to_measurement(job: Job, result: Result, snapshot: FilePath | None = None) -
         peak_managed=memory.other.peak_managed,
         peak_host_tensors=memory.other.peak_host_tensors,
         work=result.trace.total() if result.trace else None,
-        estimated_step_seconds=estimate_seconds(result.trace, played)
-        if result.trace and played
-        else result.step_seconds_by_parts,
+        estimated_step_seconds=seconds,
+        step_bound=step.bound if step else None,
         estimated_job_seconds=_job_seconds(result),
     )
 

@@ -29,16 +29,16 @@ class Efficiencies:
 
 # To the published times of accuracy/step_times, by `make step-times`.
 FITTED = Efficiencies(
-    tensor_cores=1.0,
-    geforce_tensor_cores=1.0,
-    low_power_tensor_cores=1.0,
-    plain_cores=1.0,
-    convolution=1.0,
-    attention=1.0,
-    memory=1.0,
-    strided=1.0,
-    seconds_per_call=1e-5,
-    seconds_per_kernel=1e-5,
+    tensor_cores=0.88,
+    geforce_tensor_cores=1.7,
+    low_power_tensor_cores=0.74,
+    plain_cores=1.3,
+    convolution=0.86,
+    attention=0.8,
+    memory=0.94,
+    strided=0.78,
+    seconds_per_call=1.1e-5,
+    seconds_per_kernel=2e-6,
 )
 
 # Assumed, and not fitted: too few published times depend on them.

@@ -12,8 +12,8 @@ from memkit.records.work import KERNELS, Bound, Kind, Operation, StepTrace
 from memkit.timing.curves import measured_relative
 from memkit.timing.durations import FITTED, Efficiencies, duration
 
-# The true time over the estimate, for the middle 80% of the times that were left out of a fit.
-RANGE = (0.8, 1.25)
+# The true time over the estimate, for the middle 90% of the times that were left out of a fit.
+RANGE = (0.69, 1.27)
 _SCALARS = 4096  # bytes; such work, as counting an optimizer's steps, waits for no download
 _TIMED = KERNELS | {Kind.HOST, Kind.UPLOAD, Kind.DOWNLOAD, Kind.COLLECTIVE}
 _BOUNDS = list(Bound)

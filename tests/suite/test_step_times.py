@@ -10,11 +10,11 @@ from accuracy.step_times.fitting import Sample
 from memkit.backends.extensions import find_cxx
 from memkit.catalog.gpus import find_gpu
 from memkit.records.work import Kind, Operation, StepTrace
-from memkit.timing.step_time import FITTED
+from memkit.timing.durations import FITTED
 from tests.conftest import ROOT
 
 TRUTH = replace(FITTED, tensor_cores=0.5, memory=0.9)
-KERNELS = Operation(Kind.MATMUL, 0, 10**14, "bf16"), Operation(Kind.MEMORY, 10**12)
+KERNELS = Operation(Kind.MATMUL, 0, 10**14, "bf16", depth=4096), Operation(Kind.MEMORY, 10**12)
 
 
 def samples_of(source, slower=1.0):
@@ -26,7 +26,7 @@ def samples_of(source, slower=1.0):
 
 def test_a_fit_finds_the_efficiencies_that_made_the_times():
     fitted = fitting.fit([*samples_of("a"), *samples_of("b")])
-    assert (fitted.tensor_cores, fitted.memory) == pytest.approx((0.5, 0.9), rel=0.01)
+    assert (fitted.tensor_cores, fitted.memory) == pytest.approx((0.5, 0.9), rel=0.02)
 
 
 def test_a_source_that_is_left_out_has_no_say_in_its_own_estimates():

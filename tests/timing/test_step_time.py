@@ -1,48 +1,87 @@
+from dataclasses import replace
+
 import pytest
 
 from memkit.catalog.gpus import find_gpu
-from memkit.records.work import Kind, Operation, StepTrace
-from memkit.timing.step_time import Efficiencies, estimate_seconds
+from memkit.records.work import Bound, Group, Kind, Operation, StepTrace
+from memkit.timing.durations import FITTED, NODE_LINK_VARIABLE, duration
+from memkit.timing.step_time import borrowed_from, estimate
 
-GPU = find_gpu("a100-80gb")
-SHARES = ("tensor_cores", "geforce_tensor_cores", "low_power_tensor_cores", "plain_cores", "memory")
-SECOND_OF_BYTES, SECOND_OF_FLOPS = GPU.rates.memory_bandwidth, GPU.rates.flops["bf16"]
-KERNEL = Operation(Kind.MATMUL, 0, SECOND_OF_FLOPS, "bf16")
+GPU, SIDE = find_gpu("a100-80gb"), 7
+KERNEL = Operation(Kind.MATMUL, 10**8, 10**13, "bf16", depth=4096)
+UPLOAD = Operation(Kind.UPLOAD, 10**8, stream=SIDE)
+REDUCE = Operation(Kind.COLLECTIVE, 10**9, stream=SIDE, name="all_reduce", group=Group(8, 8))
 
 
-def seconds(*operations, per_call=0.0):
-    """At the data sheet's rates, with a call for each operation."""
+def step(*operations, per_call=0.0):
     trace = StepTrace(tuple((each,) for each in operations), tuple(range(len(operations))))
-    ideal = Efficiencies(**dict.fromkeys(SHARES, 1.0), seconds_per_call=per_call)
-    return pytest.approx(estimate_seconds(trace, GPU, ideal))
+    return estimate(trace, GPU, replace(FITTED, seconds_per_call=per_call, seconds_per_kernel=0))
 
 
-def test_a_kernel_takes_the_longer_of_its_arithmetic_and_its_traffic():
-    assert seconds(Operation(Kind.MATMUL, SECOND_OF_BYTES, 3 * SECOND_OF_FLOPS, "bf16")) == 3
-    assert seconds(Operation(Kind.MATMUL, 2 * SECOND_OF_BYTES, SECOND_OF_FLOPS, "bf16")) == 2
-    assert seconds(Operation(Kind.MATMUL, 0, SECOND_OF_FLOPS, "fp32")) == 312 / 19.5
+def alone(*operations, gpu=GPU):
+    return pytest.approx(sum(duration(each, gpu, FITTED)[0] for each in operations))
+
+
+def waits(stream, other):
+    record = Operation(Kind.RECORD, 0, stream=other, event=1)
+    return record, Operation(Kind.STREAM_WAITS, 0, stream=stream, event=1)
+
+
+def test_a_product_with_short_sums_reaches_less_of_the_peak():
+    assert alone(replace(KERNEL, depth=64)).expected > 2 * alone(KERNEL).expected
+    assert 0.6 < 10**13 / alone(KERNEL).expected / GPU.rates.flops["bf16"] < 0.85
 
 
 def test_the_host_runs_ahead_of_the_card_unless_it_is_the_slower():
-    assert seconds(*[KERNEL] * 4, per_call=0.5) == 0.5 + 4
-    assert seconds(*[KERNEL] * 4, per_call=2) == 8 + 1
+    assert step(*[KERNEL] * 4, per_call=0.01).seconds - 0.01 == alone(*[KERNEL] * 4)
+    slow = step(*[KERNEL] * 4, per_call=2)
+    assert (slow.seconds - 8, slow.bound) == (alone(KERNEL), Bound.HOST)
 
 
-@pytest.mark.parametrize("kind", [Kind.UPLOAD, Kind.DOWNLOAD])
-def test_only_a_copy_on_a_stream_of_its_own_overlaps_kernels(kind):
-    size = GPU.rates.host_bandwidth // 4
-    in_line, beside = Operation(kind, size), Operation(kind, size, stream=7)
-    assert seconds(KERNEL, beside, KERNEL) == 2
-    assert seconds(KERNEL, in_line, KERNEL) == 2 + seconds(in_line).expected != 2
+@pytest.mark.parametrize("other", [UPLOAD, REDUCE])
+def test_another_stream_overlaps_kernels_unless_they_wait_for_each_other(other):
+    assert step(KERNEL, other, KERNEL).seconds == alone(KERNEL, KERNEL)
+    assert step(KERNEL, other, *waits(0, SIDE), KERNEL).seconds == alone(KERNEL, KERNEL)
+    chained = KERNEL, *waits(SIDE, 0), other, *waits(0, SIDE), KERNEL
+    assert step(*chained).seconds == alone(KERNEL, other, KERNEL)
 
 
 def test_the_host_waits_for_gradients_before_it_works_on_them():
-    download, update = Operation(Kind.DOWNLOAD, 10**9, stream=7), Operation(Kind.HOST, 10**9)
-    parts = [seconds(each).expected for each in (KERNEL, download, update)]
-    assert seconds(KERNEL, download, update) == sum(parts) and min(parts) > 0.01
+    download, update = Operation(Kind.DOWNLOAD, 10**9), Operation(Kind.HOST, 10**9)
+    assert step(KERNEL, download, update).seconds == alone(KERNEL, download, update)
 
 
-def test_a_reduction_of_gradients_overlaps_kernels_and_one_of_activations_does_not():
-    size = GPU.rates.peer_bandwidth // 4
-    assert seconds(KERNEL, Operation(Kind.COLLECTIVE, size, blocks_stream=False), KERNEL) == 2
-    assert seconds(KERNEL, Operation(Kind.COLLECTIVE, size), KERNEL).expected > 2.25
+@pytest.mark.parametrize(
+    ("operation", "bound"),
+    [
+        (KERNEL, Bound.COMPUTE),
+        (Operation(Kind.MEMORY, 10**9), Bound.MEMORY),
+        (UPLOAD, Bound.BUS),
+        (REDUCE, Bound.NETWORK),
+    ],
+)
+def test_it_says_what_bounds_the_step(operation, bound):
+    assert step(Operation(Kind.MEMORY, 10), operation).bound is bound
+
+
+def test_a_group_across_nodes_has_the_link_that_is_set(monkeypatch):
+    across = replace(REDUCE, group=Group(16, 8))
+    usual, within = alone(across).expected, alone(REDUCE).expected
+    monkeypatch.setenv(NODE_LINK_VARIABLE, "100")
+    assert alone(across).expected == pytest.approx(16 * usual, rel=0.01)
+    assert alone(REDUCE) == within < usual
+    monkeypatch.setenv(NODE_LINK_VARIABLE, "fast")
+    with pytest.raises(ValueError, match="number of Gbit/s"):
+        alone(across)
+
+
+def test_a_stage_of_a_pipeline_is_idle_for_a_micro_batch_of_each_other_stage():
+    send = Operation(Kind.COLLECTIVE, 0, stream=SIDE, name="send", group=Group(4, 4, neighbours=1))
+    receive = replace(send, name="receive")
+    stage = step(*[receive, KERNEL, send] * 6)
+    assert stage.seconds == pytest.approx((6 + 3) * alone(KERNEL).expected, rel=0.01)
+
+
+def test_a_card_without_a_table_borrows_from_a_relative():
+    found = {key: borrowed_from(find_gpu(key)) for key in ("h100", "rtx4090", "rtx5090")}
+    assert found == {"h100": None, "rtx4090": "l40s", "rtx5090": "l40s"}

@@ -43,10 +43,10 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "llamafactory": Recipe(
-        "--with flash-attn llamafactory-cli train llamafactory.yaml", 0, FLASH, "llamafactory/"
+        "--with flash-attn llamafactory-cli train llamafactory.yaml", 58.7, FLASH, "llamafactory/"
     ),
     "axolotl": Recipe("axolotl train axolotl.yaml", 76.6, FLASH, "axolotl/"),
-    "unsloth": Recipe("--with xformers with_unsloth.py", 0, "xformers (stand-in)", "with_unsloth"),
+    "unsloth": Recipe("with_unsloth.py", 0, "SDPA flash", "with_unsloth"),
     "ms-swift": Recipe("swift sft swift.yaml", 56.8, FLASH, "swift/"),
     "litgpt": Recipe(LITGPT, 183.3, "SDPA flash", "litgpt/"),
     "torchtune": Recipe(

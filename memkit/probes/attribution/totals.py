@@ -116,18 +116,18 @@ def timeline(history: StepHistory) -> Iterator[Moment]:
 
 def _leaks(first: Segments, last: Segments, steps: int, by_blocks: bool) -> tuple[Line, ...]:
     """The lines that hold more after `steps` more steps, with their growth for each."""
-    growth: Counter[Site | None] = Counter()
-    blocks: Counter[Site | None] = Counter()
+    # With the library's line, since one line of a trainer makes all that its steps make.
+    growth: Counter[tuple[Site | None, ...]] = Counter()
+    blocks: Counter[tuple[Site | None, ...]] = Counter()
     for sign, segments in ((-1, first), (1, last)):
         for record in allocated_blocks(segments):
-            site = sites_of(record)[0]
-            growth[site] += sign * record["requested_size"]
-            blocks[site] += sign
-    each = {
-        site: size // steps
-        for site, size in growth.items()
-        if blocks[site] >= steps or not by_blocks
-    }
+            sites = sites_of(record)[:2]
+            growth[sites] += sign * record["requested_size"]
+            blocks[sites] += sign
+    each: Counter[Site | None] = Counter()
+    for sites, size in growth.items():
+        if blocks[sites] >= steps or not by_blocks:
+            each[sites[0]] += size // steps
     return _lines({site: size for site, size in each.items() if size >= _LEAST_LEAK})
 
 

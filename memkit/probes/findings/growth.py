@@ -27,7 +27,7 @@ def leak_between_steps(seen: Evidence) -> Iterator[Finding]:
     each = sum(line.bytes for line in seen.leaks)
     if each >= _LEAST_LEAK:
         places, found = {line.place for line in seen.leaks}, seen.surveys.latest
-        kept = [block for block in seen.surveys.blocks if str(block.site) in places]
+        kept = [b for b in seen.surveys.blocks if str(b.site) in places and not b.is_claimed]
         why = _explain(found, kept)
         message = (
             f"a leak: {format_bytes(each)} more of what this line makes stays allocated after each "

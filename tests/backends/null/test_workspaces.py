@@ -91,8 +91,8 @@ def test_batched_eigh_counts_the_low_end_and_allows_for_the_high_one(null, dtype
         return lambda: torch.linalg.eigh(matrices)
 
     result = ok(memkit.measure(workload, backend="null", steps=1))
-    assert result.peak_allocated == pytest.approx(1024 * 70_000 * width, abs=2 * MIB)
-    assert result.workspace_allowance == 1024 * 50_000 * width and "fitted" in reasons(result)
+    assert result.peak_allocated == pytest.approx(1024 * 67_867 * width, abs=2 * MIB)
+    assert result.workspace_allowance == 1024 * 67_867 * width // 16 and "H100" in reasons(result)
 
 
 def test_an_fft_is_allowed_its_documented_worst_case(null):

@@ -12,7 +12,6 @@ settings = trl.SFTConfig(
     per_device_train_batch_size=4,
     gradient_accumulation_steps=2,
     dataset_num_proc=1,
-    padding_free=False,  # for which it would take torch's own kernel
     report_to="none",
 )
 texts = datasets.Dataset.from_dict({"text": ["w1 w2 " * 100] * 64})

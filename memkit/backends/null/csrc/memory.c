@@ -50,7 +50,8 @@ static void add_block(char *start, size_t size, enum kind kind) {
 }
 
 /* torch breaks ties between free blocks by address, so their order must be the driver's. That maps
- * addresses in whole chunks, from the top down, and first fills what is left of those it has. */
+ * addresses in whole chunks, from the top down, and first fills what is left of the lowest ones.
+ * tests/data/h100/addresses.json has what an H100 gave. */
 #define CHUNK ((uintptr_t)32 << 20)
 static char *chunk_below(const char *address) { return (char *)((uintptr_t)address & ~(CHUNK - 1)); }
 static char *chunk_above(const char *address) { return chunk_below(address + CHUNK - 1); }
@@ -58,12 +59,11 @@ static char *chunk_above(const char *address) { return chunk_below(address + CHU
 static char *find_arena_space(size_t size) {
     struct arena arena = null_arena();
     char *in_a_chunk = NULL, *in_new_chunks = NULL, *gap = chunk_above(arena.start);
-    size_t tightest = SIZE_MAX;
     for (size_t i = index_after(arena.start - 1);; i++) {
         bool is_last = i == block_count || blocks[i].start >= arena.end;
         char *end = is_last ? arena.end : blocks[i].start;
         size_t left = (end < chunk_above(gap) ? end : chunk_above(gap)) - gap;
-        if (size <= left && left < tightest) in_a_chunk = gap, tightest = left;
+        if (size <= left && !in_a_chunk) in_a_chunk = gap;
         if (chunk_below(end) - chunk_above(gap) >= (ptrdiff_t)size)
             in_new_chunks = chunk_below(chunk_below(end) - size);
         if (is_last) break;
