@@ -13,7 +13,7 @@ REV ?= main
 QUICK := (test_optimizer and bf16 and (adamw-fused or sgd)) or gpt-tiny or (test_saved and GELU)
 
 .PHONY: bench bench-against test test-fast gate lint overheads accuracy trainers kills operators plans
-.PHONY: step-times docs
+.PHONY: step-times kernel-curves docs
 
 bench: $(VENV)/.installed
 	$(BIN)/pytest benchmarks/ --benchmark-json $(ARGS)
@@ -51,6 +51,9 @@ plans: $(VENV)/.installed
 
 step-times: $(VENV)/.installed
 	$(BIN)/python -m accuracy.step_times $(ARGS)
+
+kernel-curves: $(VENV)/.installed
+	$(BIN)/python -m accuracy.kernels $(FOLDER)
 
 operators: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.operators $(ARGS)

@@ -64,7 +64,9 @@ def run():
             held_out = model(images)  # deliberately kept alive
 
 
-strategy = FSDPStrategy(auto_wrap_policy={Layer}, activation_checkpointing_policy={Layer})
+strategy = FSDPStrategy(
+    auto_wrap_policy={Layer}, activation_checkpointing_policy={Layer}, limit_all_gathers=False
+)
 fabric = Fabric(accelerator="cuda", devices=4, strategy=strategy)
 fabric.launch()
 model = Classifier()

@@ -50,7 +50,7 @@ def test_recurrent_layers_take_cudnns_path_with_their_weights_in_one_buffer(on_n
     assert on_null(run) == [("CudnnRnnBackward0", True)] * 3
 
 
-def test_an_lstm_keeps_its_gates_for_backward_and_says_that_this_is_fitted(null):
+def test_an_lstm_keeps_its_gates_for_backward_and_says_what_its_range_rests_on(null):
     def workload(device):
         layer, x = nn.LSTM(32, 32, 2, device=device), torch.empty(4, 2048, 32, device=device)
 
@@ -65,8 +65,8 @@ def test_an_lstm_keeps_its_gates_for_backward_and_says_that_this_is_fitted(null)
     result = ok(memkit.measure(workload, backend="null", steps=1))
     # 1 MiB for each of four gates and a cell in two layers, and the first one's output. torch
     # keeps the first and the last hidden and cell states too.
-    assert result.metrics["kept"] == 11 * MIB + 4 * MIB // 2
-    assert result.workspace_allowance > 11 * MIB and "fitted" in reasons(result)
+    assert result.metrics["kept"] == 11 * MIB + 4 * MIB // 2 + 512  # cuDNN adds 256 bytes
+    assert result.workspace_allowance > 11 * MIB and "H100" in reasons(result)
 
 
 def test_ctc_loss_and_grid_sample_take_cudnns_path(on_null):
