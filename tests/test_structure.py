@@ -19,7 +19,6 @@ TREES = {file.relative_to(ROOT): ast.parse(file.read_text("utf-8")) for file in 
 NOT_TORCHS = {
     *("_exit", "_getframe", "_current_frames", "_NamedFuncPointer"),
     *("_action", "_attrs", "_benchmarksession", "_make_stats"),
-    "_backward",  # the end of an operator's name
 }
 
 

@@ -116,10 +116,8 @@ def _cost_rows(result: Measurement) -> list[tuple[str, str]]:
 def _about_the_estimate(result: Measurement) -> str:
     text = _span(result, result.estimated_step_seconds or 0)
     text += f", bound by {result.step_bound}" if result.step_bound else ""
-    text += ", a rough estimate from that work; nothing was timed"
-    if relative := result.kernels_measured_on:
-        text += f". This card has no measured kernels, and borrows those of the {relative}"
-    return text
+    kernels = f" and the {card}'s kernels" if (card := result.kernels_measured_on) else ""
+    return f"{text}, a rough estimate from that work{kernels}; nothing was timed"
 
 
 def _span(result: Measurement, seconds: float) -> str:

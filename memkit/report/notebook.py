@@ -41,7 +41,7 @@ def sweep_html(results: Sequence[Measurement]) -> str:
     if unbeaten:
         notes.append(f"{tradeoffs.UNBEATEN_MARK}: no other beats it on both memory and time.")
     if is_estimated:
-        notes.append("~: an estimate from the counted work and the card's data sheet.")
+        notes.append("~: an estimate from the counted work and measured kernels.")
     for name, (number, r) in zip(names, numbered.items(), strict=True):
         sizes = [r.steady_peak_allocated, r.peak_reserved, r.headroom, tradeoffs.host_bytes(r)]
         sizes.append(r.work.transfer_bytes if r.work else None)

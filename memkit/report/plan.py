@@ -92,7 +92,7 @@ def _notes_on_answers(plan: Plan) -> list[str]:
         notes.append(f"Each ran at its {edge}, on its card's null device.")
     notes.append("Headroom is the card's memory less its context and peak reserved memory.")
     if any(fit.estimated_samples_per_second for fit in plan):
-        notes.append("A speed (~) is an estimate from the step's work and the card's data sheet.")
+        notes.append("A speed (~) is an estimate from the step's work and measured kernels.")
     if _has_hours(plan):
         notes.append(
             "A job's time (~) is an estimate from its work, without start-up or loading data."

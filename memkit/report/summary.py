@@ -169,7 +169,7 @@ def _notes(results: Mapping[str, Measurement], environment: Environment) -> list
         notes.append("bus: bytes between host and card in one step, counted.")
     if any(map(tradeoffs.is_estimated, results.values())):
         notes.append(
-            "~: an estimate from the counted work and the card's data sheet, since no kernel ran. "
+            "~: an estimate from the counted work and measured kernels, since no kernel ran. "
             "Trust the ratios more than the times."
         )
     cases = [result for result in results.values() if result.case]

@@ -162,7 +162,7 @@ class Kernels:
         )
         self.forward.register_fake(self._trace_forward)
         self.backward = torch.library.custom_op(
-            f"memkit::{name}_backward",
+            f"memkit::{name}_bwd",
             self._run_backward,
             mutates_args=("dq", "dk", "dv"),
             device_types="cuda",

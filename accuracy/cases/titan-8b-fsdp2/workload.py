@@ -32,8 +32,8 @@ if a.expandable:
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from compat.private import ALWAYS_KEPT, checkpoint_wrapper
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     FullyShardedDataParallel,
@@ -143,13 +143,9 @@ class Decoder(nn.Module):
 def keep_products():
     """Keeps flash attention, scattered sums and every other matrix product."""
     seen, aten = collections.Counter(), torch.ops.aten
-    always = (
-        aten._scaled_dot_product_flash_attention.default,
-        torch.ops._c10d_functional.reduce_scatter_tensor.default,
-    )
 
     def choose(context, op, *_, **__):
-        keep = op in always
+        keep = op in ALWAYS_KEPT
         if op == aten.mm.default:
             seen[context.is_recompute] += 1
             keep = seen[context.is_recompute] % 2 == 1

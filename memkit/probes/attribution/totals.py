@@ -117,11 +117,11 @@ def timeline(history: StepHistory) -> Iterator[Moment]:
 def _leaks(first: Segments, last: Segments, steps: int, by_blocks: bool) -> tuple[Line, ...]:
     """The lines that hold more after `steps` more steps, with their growth for each."""
     # With the library's line, since one line of a trainer makes all that its steps make.
-    growth: Counter[tuple[Site | None, ...]] = Counter()
-    blocks: Counter[tuple[Site | None, ...]] = Counter()
+    growth: Counter[tuple[Site | None, Site | None]] = Counter()
+    blocks: Counter[tuple[Site | None, Site | None]] = Counter()
     for sign, segments in ((-1, first), (1, last)):
         for record in allocated_blocks(segments):
-            sites = sites_of(record)[:2]
+            sites = sites_of(record)
             growth[sites] += sign * record["requested_size"]
             blocks[sites] += sign
     each: Counter[Site | None] = Counter()

@@ -42,7 +42,8 @@ def operations_of_collective(call: Call, calls: list[Call]) -> list[Operation]:
             if re.fullmatch(pattern, call.name.removeprefix("c10d::")):
                 whole = call.inputs[index]
                 size = bytes_in(whole if type(whole) is list else [whole])
-                group = Group(*line.inputs, _NEIGHBOURS.get(line.name.removeprefix(OWN), 0))
+                ranks, in_node = line.inputs
+                group = Group(ranks, in_node, _NEIGHBOURS.get(line.name.removeprefix(OWN), 0))
                 found.append(
                     Operation(Kind.COLLECTIVE, size, stream=line.stream, name=name, group=group)
                 )
