@@ -122,3 +122,22 @@ def test_work_outside_the_step_has_its_own_phase_and_kinds(tmp_path):
     assert set_up.attribution.training.kinds["parameters"] == 512 * MIB
     assert evaluated.breakdown["evaluation_buffers"] // MIB == 2048
     assert evaluated.phase_peaks.forward == set_up.phase_peaks.forward
+
+
+LATE_STATE = """
+import torch
+model = torch.nn.Linear(256, 256).cuda()
+optimizer, losses, state = torch.optim.SGD(model.parameters()), [], []
+for step in range(3):
+    loss = model(torch.ones(8 + step, 256, device="cuda")).sum()
+    loss.backward()
+    optimizer.step()
+    losses.append(loss.detach())
+    if step == 1:
+        state += [torch.zeros(2**24, device="cuda") for _ in range(2)]
+"""
+
+
+def test_state_that_is_made_once_and_late_is_no_leak(null, run):
+    _, result = run(LATE_STATE, "--gpu=l4")
+    assert result["peak_allocated"] > 2**27 and result["attribution"]["leaks"] == []

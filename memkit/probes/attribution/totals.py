@@ -19,6 +19,7 @@ from memkit.probes.callers import Site, short_path
 from memkit.records.attribution import KINDS, Alive, LargeTensors, Line, Moment
 
 _MOST_LISTED, _MOST_TENSORS = 50, 10
+Sites = tuple[Site | None, Site | None]
 _LEAST_LEAK = 64  # bytes a step; more than a few scalars
 _POINTS_IN_A_PHASE = 10
 _LONGEST_CODE = 160
@@ -114,20 +115,28 @@ def timeline(history: StepHistory) -> Iterator[Moment]:
             yield Moment(history.step, wanted[time], {k: size for k, size in kinds.items() if size})
 
 
-def _leaks(first: Segments, last: Segments, steps: int, by_blocks: bool) -> tuple[Line, ...]:
-    """The lines that hold more after `steps` more steps, with their growth for each."""
-    # With the library's line, since one line of a trainer makes all that its steps make.
-    growth: Counter[tuple[Site | None, Site | None]] = Counter()
-    blocks: Counter[tuple[Site | None, Site | None]] = Counter()
-    for sign, segments in ((-1, first), (1, last)):
-        for record in allocated_blocks(segments):
-            sites = sites_of(record)
-            growth[sites] += sign * record["requested_size"]
-            blocks[sites] += sign
+def _held_by_site(segments: Segments) -> tuple[Counter[Sites], Counter[Sites]]:
+    """Bytes and blocks. With the library's line, since one line of a trainer makes nearly all."""
+    sizes: Counter[Sites] = Counter()
+    blocks: Counter[Sites] = Counter()
+    for record in allocated_blocks(segments):
+        sizes[sites := sites_of(record)] += record["requested_size"]
+        blocks[sites] += 1
+    return sizes, blocks
+
+
+def _leaks(readings: Sequence[Segments], steps: int, by_blocks: bool) -> tuple[Line, ...]:
+    """The lines that grew from each of three readings to the next, with their growth a step.
+
+    What grew only once is no leak: an optimizer may make a part of its state late.
+    """
+    first, between, last = map(_held_by_site, readings)
     each: Counter[Site | None] = Counter()
-    for sites, size in growth.items():
-        if blocks[sites] >= steps or not by_blocks:
-            each[sites[0]] += size // steps
+    for sites, size in last[0].items():
+        early, middle, late = (held[by_blocks][sites] for held in (first, between, last))
+        has_gone_on = late > middle and (middle > early or readings[1] is readings[0])
+        if has_gone_on and (late - early >= steps or not by_blocks):
+            each[sites[0]] += (size - first[0][sites]) // steps
     return _lines({site: size for site, size in each.items() if size >= _LEAST_LEAK})
 
 
@@ -174,6 +183,7 @@ class LeakWatch:
 
     def __init__(self) -> None:
         self._first: Segments | None = None
+        self._between: Segments | None = None
         self._last: Segments = ()
         self.steps = self._steps_noted = 0
         self._blocks = self._bytes = 0
@@ -192,6 +202,7 @@ class LeakWatch:
 
     def note_segments(self, segments: Segments) -> None:
         """After a step, if they were read."""
+        self._between = self._last if self.steps else None
         self._last, self.steps = segments, self._steps_noted
 
     @property
@@ -208,4 +219,5 @@ class LeakWatch:
         has_grown = self._blocks_grow if shapes_varied else self._bytes_grow
         if not has_grown or self._first is None or self.steps < _FEWEST_STEPS_OF_A_LEAK:
             return ()
-        return _leaks(self._first, self._last, self.steps, by_blocks=shapes_varied)
+        readings = self._first, self._between or self._first, self._last
+        return _leaks(readings, self.steps, by_blocks=shapes_varied)

@@ -11,7 +11,7 @@ from memkit.probes.findings.evidence import Evidence, main_source, total, within
 from memkit.records.attribution import Finding
 from memkit.records.measurement import TRAINING_PHASES
 
-_UNUSUAL_INPUT, _UNUSUAL_SHARE = 1.5, 0.2
+_UNUSUAL_INPUT, _UNUSUAL_SHARE = 2, 0.2
 
 
 def unusual_step(seen: Evidence) -> Iterator[Finding]:
