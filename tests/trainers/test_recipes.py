@@ -46,7 +46,7 @@ RECIPES = {
         "--with flash-attn llamafactory-cli train llamafactory.yaml", 58.7, FLASH, "llamafactory/"
     ),
     "axolotl": Recipe("axolotl train axolotl.yaml", 76.6, FLASH, "axolotl/"),
-    "unsloth": Recipe("with_unsloth.py", 0, "SDPA flash", "with_unsloth"),
+    "unsloth": Recipe("with_unsloth.py", 49.4, "SDPA flash", "unsloth"),
     "ms-swift": Recipe("swift sft swift.yaml", 56.8, FLASH, "swift/"),
     "litgpt": Recipe(LITGPT, 183.3, "SDPA flash", "litgpt/"),
     "torchtune": Recipe(

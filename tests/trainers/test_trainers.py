@@ -78,7 +78,7 @@ JOBS = {
     "sentence-transformers": Job(
         "sentence_transformers", "with_sentence_transformers.py", 76.3, 14, evaluates=True
     ),
-    "pyg": Job("torch_geometric", "with_pyg.py", 0, 1),
+    "pyg": Job("torch_geometric", "with_pyg.py", 194.7, 1),
     "fastai": Job("fastai", "with_fastai.py", 233.6, 42, evaluates=True),
 }
 
