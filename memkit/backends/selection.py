@@ -22,6 +22,7 @@ from memkit.backends.null.build import ensure_built
 from memkit.catalog.gpus import DEFAULT_GPU, GpuProfile, find_gpu
 from memkit.common.errors import BackendUnavailableError
 from memkit.common.sizes import GIB
+from memkit.timing.durations import node_bandwidth
 
 _NULL_WORKER_RSS = 3 * GIB // 2
 _OLDEST_SM_IN_CUDA_13 = 75
@@ -113,6 +114,7 @@ def _open_null(profile: GpuProfile) -> Backend:
             f"torch {torch.version} has no kernels for {profile.key}, which CUDA 13 dropped; "
             "install torch's CUDA 12.6 build"
         )
+    node_bandwidth()  # so that a bad setting is refused before the run, and not after it
     return Backend(
         "null",
         gpu_name=profile.key,

@@ -135,3 +135,22 @@ def test_a_call_that_the_null_device_lacks_fails_and_is_named(null):
     survived, failed = memkit.sweep([tolerant, strict], backend="null")
     assert survived.metrics["status"] != 0 and "cudaMallocPitch" in survived.caveats[0].message
     assert failed.status == "unsupported" and "does not implement cudaMallocPitch" in failed.message
+
+
+TWO_CARDS = """
+import torch
+model = torch.nn.DataParallel(torch.nn.Linear(256, 256).cuda())
+model(torch.ones(8, 256, device="cuda")).sum().backward()
+source = torch.empty(8192, 8192, device="cuda:0")
+before = torch.cuda.memory_allocated(0)
+source[:, :4096].to("cuda:1")
+print(torch.cuda.max_memory_allocated(0) - before >> 20)
+"""
+
+
+@pytest.mark.parametrize(("gpu", "staged"), [("h100", 0), ("l4", 128)])
+def test_only_cards_with_nvlink_copy_without_staging_and_each_has_its_peak(null, run, gpu, staged):
+    done, result = run(TWO_CARDS, f"--gpu={gpu}", CUDA_VISIBLE_DEVICES="0,1")
+    assert int(done.stdout) == staged, done.stderr
+    first, second = (result["card_peaks"][f"cuda:{index}"] >> 20 for index in (0, 1))
+    assert first >= 256 + staged and 128 <= second < 256 and "each card" in done.stderr
