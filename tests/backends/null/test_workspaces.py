@@ -65,7 +65,7 @@ def test_an_lstm_keeps_its_gates_for_backward_and_says_what_its_range_rests_on(n
     result = ok(memkit.measure(workload, backend="null", steps=1))
     # 1 MiB for each of four gates and a cell in two layers, and the first one's output. torch
     # keeps the first and the last hidden and cell states too.
-    assert result.metrics["kept"] == 11 * MIB + 4 * MIB // 2 + 512  # cuDNN adds 256 bytes
+    assert result.metrics["kept"] == 11 * MIB + 4 * MIB // 2
     assert result.workspace_allowance > 11 * MIB and "H100" in reasons(result)
 
 

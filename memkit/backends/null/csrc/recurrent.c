@@ -116,7 +116,7 @@ cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t handle, cudnnRNNDescriptor
     size_t for_cublas = (size_t)n.layers * n.directions << 23;
     size_t weights = bias_offset(&n, n.layers * n.directions, 0);
     size_t counted = null_workspace(__func__, for_cublas + n.gates * value,
-                                    2 * for_cublas + 2 * (kept + 2) * value + 4 * weights);
+                                    2 * for_cublas + (2 * kept + 9) * value + 4 * weights);
     if (scratch) *scratch = counted;
     return CUDNN_STATUS_SUCCESS;
 }
