@@ -50,7 +50,8 @@ def printed_figures(command: list[str], timeout: int, **variables: str) -> dict[
 
 def run_case(case: PublicCase, with_tracker: bool) -> tuple[list[Figure], list[str]]:
     """Its figures, and what went wrong."""
-    run = ["-m", "memkit", "run", "--gpu", case.profile]
+    # A workload reads torch's counters itself, and a skipped call would not move them.
+    run = ["-m", "memkit", "run", "--every-step", "--gpu", case.profile]
     if case.world_size > 1:
         run += ["--world-size", str(case.world_size)]
     with tempfile.TemporaryDirectory() as scratch:
