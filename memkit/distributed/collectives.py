@@ -74,11 +74,11 @@ class Collectives:
                 results, temporaries = kernel(*args)
             given = dict(zip(names, args, strict=False))  # without the defaults at their end
             held = _tensors_in([*args, *temporaries])
-            group = dist.ProcessGroup.unbox(given["process_group"])
+            group = given["process_group"]
             work = self._communication.start(
-                group,
+                dist.ProcessGroup.unbox(group),
                 results,
-                [] if self.backends.get(group.group_name) == "gloo" else held,
+                [] if self._backend(group) == "gloo" else held,
                 is_async=given.get("async_op", True),
                 is_pair="tag" in given,
             )

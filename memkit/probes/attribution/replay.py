@@ -107,6 +107,9 @@ class StepHistory:
     sizes: BlockSizes
     is_whole: bool = True  # or else what a script does after its last step
 
+    def made(self) -> list[Block]:
+        return [block for block, came in self.changes if came]
+
 
 def sites_of(record: Mapping[str, Any]) -> tuple[Site | None, Site | None]:
     """The user's line, and the library's. Backward and other threads have theirs from a tag."""

@@ -75,8 +75,7 @@ def growth_in_a_loop(seen: Evidence) -> Iterator[Finding]:
 
 
 def _alive_at(time: int, seen: Evidence) -> list[Block]:
-    made = (block for block, came in seen.history.changes if came)
-    return [b for b in made if b.born < time and (b.died is None or b.died >= time)]
+    return [b for b in seen.history.made() if b.born < time and (b.died is None or b.died >= time)]
 
 
 def _survey_of(kept: Sequence[Block], seen: Evidence) -> tuple[Survey | None, list[Block]]:

@@ -15,7 +15,6 @@ class Explanation(NamedTuple):
     text: str
     share: float = 1.0  # of the bytes, that the cure frees
     graph_address: int | None = None  # of a tensor that is kept with its graph
-    is_known: bool = True
 
 
 def by_name(holders: Collection[Holder]) -> dict[str, list[Holder]]:
@@ -38,7 +37,7 @@ def explain(
     `cure` is for whole tensors that are kept for their own sake.
     """
     if found is None or not sizes:
-        return Explanation(UNKNOWN_HOLDER, is_known=False)
+        return Explanation(UNKNOWN_HOLDER)
     direct = [holder for holder in found.holders if holder.address in sizes]
     groups = by_name(direct)
     if bytes_held(direct) > _MOST_OF_IT * sum(sizes.values()):
@@ -55,13 +54,13 @@ def explain(
         return Explanation(text + " after .detach()" * first.has_graph, 1 - used)
     with_graphs = [holder for holder in found.holders if holder.has_graph]
     if not (may_be_graphs and with_graphs):
-        return Explanation(UNKNOWN_HOLDER, is_known=False)
+        return Explanation(UNKNOWN_HOLDER)
     keeper = max(with_graphs, key=lambda holder: found.nodes[holder.name])
     others = [count for name, count in found.nodes.items() if name != keeper.name]
     # A name that has one round's graph is no cause, and one such name is there in most loops.
     is_a_container = sum(holder.name == keeper.name for holder in with_graphs) > 1
     if not is_a_container and others and found.nodes[keeper.name] <= max(others):
-        return Explanation(UNKNOWN_HOLDER, is_known=False)
+        return Explanation(UNKNOWN_HOLDER)
     text = (
         f"`{keeper.name}` holds results with their autograd graphs, and so all their activations. "
         "Keep their .item() or .detach() instead"

@@ -26,7 +26,7 @@ def gradient_buckets(seen: Evidence) -> Iterator[Finding]:
     if not seen.settings.copies_gradients:
         return
     buckets = [b for b in seen.alive if b.kind == "gradients" and not b.is_claimed]
-    blocks = (*seen.history.before, *(block for block, came in seen.history.changes if came))
+    blocks = (*seen.history.before, *seen.history.made())
     gradients = {b: seen.history.start for b in blocks if b.kind == "gradients" and b.is_claimed}
     if seen.matters(size := min(total(buckets), _saved_without(seen, gradients))):
         message = (
@@ -61,7 +61,7 @@ def kept_result(seen: Evidence) -> Iterator[Finding]:
     found = next((each for each in seen.surveys.every if each.time == end), None)
     if found is None or not backwards or not history.is_whole:
         return
-    made = (block for block, came in history.changes if came)
+    made = history.made()
     left = {b.address: b for b in made if b.kind == "activations" and (b.died or end) >= end}
     named = by_name([h for h in found.holders if h.address in left and h.has_graph])
     for name, holders in list(named.items())[:1]:

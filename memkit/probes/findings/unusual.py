@@ -38,7 +38,7 @@ def unusual_step(seen: Evidence) -> Iterator[Finding]:
 
 def compile_fallback(seen: Evidence) -> Iterator[Finding]:
     for site, reason in seen.fallbacks.items():
-        made = (block for block, came in seen.history.changes if came)
+        made = seen.history.made()
         within = {block.site for block in made if site and _was_made_under(block, site)} | {site}
         blocks = [block for block in seen.alive if block.site in within and not block.is_claimed]
         size = min(total(blocks), seen.history.peak - (seen.typical.peak if seen.typical else 0))

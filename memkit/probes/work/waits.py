@@ -33,18 +33,21 @@ def wait_of(line: Call) -> Operation:
 
 def operations_of_collective(call: Call, calls: list[Call]) -> list[Operation]:
     """The kernels that fill its result on null are not NCCL's work."""
-    found = []
-    for line in (calls[number] for number in call.inner if calls[number].name.startswith(OWN)):
-        if line.name.removeprefix(OWN) in _WAITS:
-            found.append(wait_of(line))
-            continue
-        for pattern, (name, index) in _COLLECTIVES.items():
-            if re.fullmatch(pattern, call.name.removeprefix("c10d::")):
-                whole = call.inputs[index]
-                size = bytes_in(whole if type(whole) is list else [whole])
-                ranks, in_node = line.inputs
-                group = Group(ranks, in_node, _NEIGHBOURS.get(line.name.removeprefix(OWN), 0))
-                found.append(
-                    Operation(Kind.COLLECTIVE, size, stream=line.stream, name=name, group=group)
-                )
-    return found
+    lines = [calls[number] for number in call.inner if calls[number].name.startswith(OWN)]
+    found = (
+        wait_of(line) if line.name.removeprefix(OWN) in _WAITS else _collective_of(call, line)
+        for line in lines
+    )
+    return [operation for operation in found if operation is not None]
+
+
+def _collective_of(call: Call, line: Call) -> Operation | None:
+    """None for one that moves no tensor, as a barrier."""
+    for pattern, (name, index) in _COLLECTIVES.items():
+        if re.fullmatch(pattern, call.name.removeprefix("c10d::")):
+            whole = call.inputs[index]
+            size = bytes_in(whole if type(whole) is list else [whole])
+            ranks, in_node = line.inputs
+            group = Group(ranks, in_node, _NEIGHBOURS.get(line.name.removeprefix(OWN), 0))
+            return Operation(Kind.COLLECTIVE, size, stream=line.stream, name=name, group=group)
+    return None
