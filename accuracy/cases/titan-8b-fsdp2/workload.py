@@ -8,13 +8,14 @@ import json
 import os
 
 p = argparse.ArgumentParser()
-p.add_argument("--size", choices=["2-7b", "3-8b"], default="3-8b")
+p.add_argument("--size", choices=["small", "2-7b", "3-8b"], default="3-8b")
 p.add_argument("--batch", type=int, default=1)
 p.add_argument("--seq", type=int, default=8192)
 p.add_argument("--table", type=int, default=8192, help="rows of the rotary table")
-p.add_argument("--keep", choices=["all", "products", "inputs"], default="products")
+p.add_argument("--keep", choices=["all", "products", "inputs", "alternate"], default="products")
 p.add_argument("--shard", choices=["fsdp1", "fsdp2", "fsdp2-never", "fsdp2-ends"], default="fsdp2")
 p.add_argument("--tp", type=int, default=1)
+p.add_argument("--cp", action="store_true", help="all ranks share each sequence")
 p.add_argument("--fused-norm", action="store_true")
 p.add_argument("--fused-adam", action="store_true")
 p.add_argument("--cudnn", action="store_true")
@@ -42,11 +43,15 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import Replicate, Shard, parallel
+from torch.distributed.tensor.experimental import context_parallel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-D, HEAD, DEPTH = 4096, 128, 32
-VOCAB, KV, INNER = {"2-7b": (32000, 32, 11008), "3-8b": (128256, 8, 14336)}[a.size]
+D, HEAD, DEPTH, VOCAB, KV, INNER = {
+    "small": (256, 16, 6, 2048, 16, 768),
+    "2-7b": (4096, 128, 32, 32000, 32, 11008),
+    "3-8b": (4096, 128, 32, 128256, 8, 14336),
+}[a.size]
 KERNEL = SDPBackend.CUDNN_ATTENTION if a.cudnn else SDPBackend.FLASH_ATTENTION
 
 
@@ -186,6 +191,17 @@ def split_tensors(model, mesh):
         parallel.parallelize_module(block, mesh, plan)
 
 
+def split_sequences(ids, labels):
+    if not a.cp:
+        return contextlib.nullcontext()
+    return context_parallel(
+        mesh,
+        buffers=[ids, labels, inner.table],
+        buffer_seq_dims=[1, 1, 0],
+        no_restore_buffers={ids, labels},
+    )
+
+
 gc.disable()
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl")
@@ -199,7 +215,7 @@ with torch.device("meta"):
 if a.tp > 1:
     split_tensors(model, mesh["tp"])
 for i, block in enumerate(model.blocks):
-    if a.keep != "all":
+    if a.keep != "all" and (a.keep != "alternate" or i % 2):
         extra = {"context_fn": keep_products} if a.keep == "products" else {}
         block = checkpoint_wrapper(block, preserve_rng_state=False, **extra)
     model.blocks[i] = torch.compile(block, fullgraph=True) if a.compile else block
@@ -237,7 +253,7 @@ for step in range(a.steps):
     ids = torch.zeros(a.batch, a.seq, dtype=torch.long).cuda()
     labels = torch.zeros(a.batch, a.seq, dtype=torch.long).cuda()
     optimizer.zero_grad()
-    with parallel.loss_parallel() if a.tp > 1 else contextlib.nullcontext():
+    with parallel.loss_parallel() if a.tp > 1 else split_sequences(ids, labels):
         logits = model(ids)
         loss = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(0, 1))
         if not a.hold_logits:
