@@ -74,6 +74,20 @@ class Gated(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+class LoneExpert(nn.Module):
+    """A stack of one. FSDP2 shards the first dimension, so it pads this to one for each rank."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.gate, self.down, self.up = (
+            nn.Parameter(torch.empty(1, *shape)) for shape in ((D, inner), (inner, D), (D, inner))
+        )
+
+    def forward(self, x):
+        h = F.silu(F.grouped_mm(x[None], self.gate)) * F.grouped_mm(x[None], self.up)
+        return F.grouped_mm(h, self.down).view_as(x)
+
+
 def exchanged(rows):
     received = rows.new_empty(rows.shape)
     dist.all_to_all_single(received, rows.contiguous())
@@ -128,7 +142,8 @@ class Experts(nn.Module):
 class Routed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.experts, self.router, self.shared = Experts(), linear(D, EXPERTS), Gated(2 * NARROW)
+        self.experts, self.router = Experts(), linear(D, EXPERTS)
+        self.shared = (LoneExpert if a.split == "context" else Gated)(2 * NARROW)
 
     def forward(self, tokens):
         x = tokens.flatten(0, 1)
