@@ -19,7 +19,7 @@ import torch
 
 from memkit.backends.devices import Device
 from memkit.common.job_folder import JobFolder, read_pickle
-from memkit.common.processes import detach_from_siblings, end_process
+from memkit.common.processes import OWN_SEED, detach_from_siblings, end_process
 from memkit.compat.compiler import import_compiler
 from memkit.compat.tensors import pytree_logger_name
 from memkit.worker.loop import run_loop
@@ -75,9 +75,9 @@ def _start_as_every_job_does(job: Job) -> None:
     os.chdir(job.directory)
     sys.path[:] = job.import_path
     importlib.invalidate_caches()
-    random.seed(0)
-    numpy.random.seed(0)
-    torch.manual_seed(0)
+    random.seed(OWN_SEED)
+    numpy.random.seed(OWN_SEED)
+    torch.manual_seed(OWN_SEED)
     gc.collect()  # the collector's counts decide when tensors in a cycle are freed
 
 

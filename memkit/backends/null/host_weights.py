@@ -16,10 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memkit.backends.null.draws import DrawSkipper
 from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.values.made_up import is_weight
 from memkit.backends.null.values.signature import Signature
 from memkit.backends.null.values.store import extent, has_gaps, is_small
+from memkit.common.processes import OWN_SEED
 from memkit.compat import dispatcher, patches
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.modules import own_parameters
@@ -29,6 +31,7 @@ from memkit.probes.events import BackwardStarted, Events
 Shortcut = Callable[..., Any]
 
 LARGE_BYTES = 2**19  # as LARGE_BUFFER in csrc/null.h
+_FARTHEST_NORMAL = 9  # deviations: the most that torch can make of 53 random bits
 _aten = torch.ops.aten
 # What initialisers do to a weight after they have drawn it.
 _SCALING_IN_PLACE = (_aten.mul_.Tensor, _aten.div_.Tensor, _aten.add_.Tensor)
@@ -51,8 +54,8 @@ class HostWeights:
     def __init__(self, runtime: Runtime, events: Events, on_skip: Callable[[], None]) -> None:
         self._runtime, self._on_skip = runtime, on_skip
         shortcuts: dict[dispatcher.Operator, Shortcut] = {
-            _aten.uniform_.default: self._draw,
-            _aten.normal_.default: self._draw,
+            _aten.uniform_.default: partial(self._draw, _aten.uniform_.default),
+            _aten.normal_.default: partial(self._draw, _aten.normal_.default),
             _aten.zero_.default: self._clear,
             _aten.fill_.Scalar: lambda tensor, value: None if value else self._clear(tensor),
             _aten.copy_.default: self._copy,
@@ -60,6 +63,7 @@ class HostWeights:
         }
         for operator in (*_SCALING_IN_PLACE, *_SHAPING_IN_PLACE, *_SCALING):
             shortcuts[operator] = self._keeping_zero(operator)
+        self._skipper, self._scratch = DrawSkipper(runtime), threading.local()
         self._lock = threading.RLock()
         self._lasting = set(shortcuts)
         self._arithmetic: torch.library.Library | None = None
@@ -142,21 +146,54 @@ class HostWeights:
         is_cleared = not has_gaps(tensor) and self._runtime.make_zero(*extent(tensor))
         return tensor if is_cleared or self.is_zero(tensor) else None
 
-    def _draw(self, tensor: Tensor, *_: object, **__: object) -> Tensor | None:
-        if is_small(tensor) or not is_weight(tensor) or self._leave_out(tensor) is None:
-            return None
+    def _leave_undrawn(self, tensor: Tensor) -> bool:
+        if is_small(tensor) or getattr(self._scratch, "is_drawn", False):
+            return False
+        if not is_weight(tensor) or self._leave_out(tensor) is None:
+            return False
         self._on_skip()
         self.expect_arithmetic()
+        return True
+
+    def _draw(
+        self, draw: Callable[..., Tensor], tensor: Tensor, *numbers: float, generator: Any = None
+    ) -> Tensor | None:
+        if not self._leave_undrawn(tensor):
+            return None
+        self._skipper.skip(lambda part, own: draw(part, *numbers, generator=own), tensor, generator)
         return tensor
 
     def _draw_truncated(
-        self, draw: Callable[..., Tensor], tensor: Tensor, *a: Any, **k: Any
-    ) -> Any:
+        self,
+        draw: Callable[..., Tensor],
+        tensor: Tensor,
+        mean: float,
+        std: float,
+        a: float,
+        b: float,
+        generator: Any = None,
+    ) -> Tensor:
         """torch draws again until every value is within bounds, which zeros may never be."""
-        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu
-        if is_plain and self._draw(tensor) is not None:
+        numbers = mean, std, a, b
+        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
+            return draw(tensor, *numbers, generator=generator)
+        if min(mean - a, b - mean) > _FARTHEST_NORMAL * std:
+            if self._draw(draw, tensor, *numbers, generator=generator) is not None:
+                return tensor
+        elif self._leave_undrawn(tensor):
+            # Only the values can say how often it draws. That takes as long as in a real run, and
+            # is of no use under memkit's own seed, which a real run does not have.
+            if (generator or torch.default_generator).initial_seed() != OWN_SEED:
+                self._draw_and_drop(lambda scratch: draw(scratch, *numbers, generator), tensor)
             return tensor
-        return draw(tensor, *a, **k)
+        return draw(tensor, *numbers, generator=generator)
+
+    def _draw_and_drop(self, draw: Callable[[Tensor], object], like: Tensor) -> None:
+        self._scratch.is_drawn = True
+        try:
+            draw(torch.empty_like(like))
+        finally:
+            self._scratch.is_drawn = False
 
     def _copy(self, target: Tensor, source: Any, *_: object) -> Tensor | None:
         if isinstance(source, Tensor) and target.shape == source.shape and self.is_zero(source):

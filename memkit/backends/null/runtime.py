@@ -82,6 +82,8 @@ class Runtime:
         self.has_ended = self._function("has_ended", ctypes.c_int, pointer)
         self.log_waits = self._function("log_waits", None, pointer)
         self.log_line = self._function("log_line", None, ctypes.c_char_p, size, integer, integer)
+        self.plan_jump = self._function("plan_jump", None, ctypes.c_uint64, pointer)
+        self.jump = self._function("jump", None, pointer, pointer)
         self.make_zero = self._function("make_zero", ctypes.c_int, pointer, size)
 
     def counter(self, name: str) -> int:
