@@ -98,7 +98,9 @@ for unit in (model.head, *reversed(model.blocks), model.embed):
 fully_shard(model, offload_policy=CPUOffloadPolicy(), reshard_after_forward=False)
 model.to_empty(device="cpu")
 table = torch.ones(131072, HEAD // 2, 2, device="cuda")
-optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
+# Adam gets each shard as a plain tensor. That changes nothing on the card.
+shards = {w: w.detach().to_local() for w in model.parameters()}
+optimizer = torch.optim.AdamW(shards.values(), 2e-5, fused=True)
 
 for _ in range(2):
     ids, labels, places, documents = (
@@ -112,6 +114,8 @@ for _ in range(2):
     )
     del logits
     (loss / labels.numel()).backward()
+    for w, shard in shards.items():
+        shard.grad, w.grad = w.grad.to_local(), None
     optimizer.step()
     optimizer.zero_grad()
     loss.item()
