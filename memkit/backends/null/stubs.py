@@ -38,16 +38,7 @@ _RULES: tuple[tuple[str, str | None], ...] = (
         r"|cusparseCreate((Const)?Dn(Mat|Vec)|MatDescr|\w+Info)?|cusparse\w+_createDescr",
         "null_new_handle(first)",
     ),
-    (
-        r"cudaLaunch(Cooperative)?Kernel(ExC)?|cuLaunch(Cooperative)?Kernel(Ex)?|cudaGraphLaunch"
-        r"|cublas(I[sdcz]|[SDCZH][a-z]|Gemm|Dot|Nrm2|Axpy|Scal|LtMatmul$)\w*"
-        r"|cusolverDn([SDCZ][a-z]|X(?!\w+Set))\w+|cufft(Xt)?Exec\w*|cudnnBatchNormalization\w+"
-        r"|cudnn(RNN(Forward|Backward(Data|Weights))|CTCLoss|SpatialTf\w+)"
-        r"|cusparse(SpM[MV]|SDDMM|SpGEMM_copy|\w+_(preprocess|analysis|solve))"
-        r"|cusparse([SDCZ](bsrm[mv]|csrgeam2)|X(coo2csr|csr2coo|coosortBy\w+|cs[rc]sort))"
-        r"|cusparseCreateIdentityPermutation",
-        "null_launch()",
-    ),
+    # Before the kernels, since cublasSetStream looks like one, and takes no place in the queue.
     (
         r"cu(da)?(Device|Ctx|Stream|Event)Synchronize|cu(da)?Stream(Query|WaitEvent|Destroy)"
         r"|cu(da)?Event(Record\w*|Destroy)|cu(da)?(Func|Kernel)Set\w+|cuCtxSet(Current|Limit)"
@@ -58,6 +49,16 @@ _RULES: tuple[tuple[str, str | None], ...] = (
         r"|cusparse(\w*Set\w+|Destroy\w*|\w+_destroyDescr)"
         r"|cudnn(Destroy|SetStream|(Set|Restore)DropoutDescriptor)",
         "0",
+    ),
+    (
+        r"cudaLaunch(Cooperative)?Kernel(ExC)?|cuLaunch(Cooperative)?Kernel(Ex)?|cudaGraphLaunch"
+        r"|cublas(I[sdcz]|[SDCZH][a-z]|Gemm|Dot|Nrm2|Axpy|Scal|LtMatmul$)\w*"
+        r"|cusolverDn([SDCZ][a-z]|X)\w+|cufft(Xt)?Exec\w*|cudnnBatchNormalization\w+"
+        r"|cudnn(RNN(Forward|Backward(Data|Weights))|CTCLoss|SpatialTf\w+)"
+        r"|cusparse(SpM[MV]|SDDMM|SpGEMM_copy|\w+_(preprocess|analysis|solve))"
+        r"|cusparse([SDCZ](bsrm[mv]|csrgeam2)|X(coo2csr|csr2coo|coosortBy\w+|cs[rc]sort))"
+        r"|cusparseCreateIdentityPermutation",
+        "null_launch()",
     ),
     # These would hand the stand-in handle to the real cuDNN. 3000 is its "not supported".
     (

@@ -113,6 +113,18 @@ def test_a_block_waits_for_another_stream_until_the_host_waits_or_the_queue_is_f
     assert polled == 1
 
 
+def test_a_product_takes_one_place_in_the_queue(on_null):
+    def products_until_an_event_ends(device):
+        runtime, square, count = Runtime(), torch.empty(512, 512, device=device), 0
+        event = torch.cuda.current_stream().record_event()
+        while not runtime.has_ended(event.cuda_event):
+            square, count = square @ square, count + 1
+        return count
+
+    places = pytest.approx(real("streams")["queue"], rel=0.01)
+    assert on_null(products_until_an_event_ends) == places
+
+
 def test_only_a_figure_that_depends_on_events_has_the_caveat(null):
     def caveats(wait):
         result = memkit.measure(lambda device: lambda: blocks_reserved(wait), backend="null")
