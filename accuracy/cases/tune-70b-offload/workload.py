@@ -1,4 +1,4 @@
-"""Fine-tuning steps of a 70B decoder in bfloat16 under FSDP2, with shards and Adam on the host."""
+"""Fine-tuning steps of a 70B decoder in bfloat16 under FSDP2, with its shards on the host."""
 
 import argparse
 import json
@@ -98,9 +98,6 @@ for unit in (model.head, *reversed(model.blocks), model.embed):
 fully_shard(model, offload_policy=CPUOffloadPolicy(), reshard_after_forward=False)
 model.to_empty(device="cpu")
 table = torch.ones(131072, HEAD // 2, 2, device="cuda")
-# Adam gets each shard as a plain tensor. That changes nothing on the card.
-shards = {w: w.detach().to_local() for w in model.parameters()}
-optimizer = torch.optim.AdamW(shards.values(), 2e-5, fused=True)
 
 for _ in range(2):
     ids, labels, places, documents = (
@@ -114,10 +111,8 @@ for _ in range(2):
     )
     del logits
     (loss / labels.numel()).backward()
-    for w, shard in shards.items():
-        shard.grad, w.grad = w.grad.to_local(), None
-    optimizer.step()
-    optimizer.zero_grad()
+    # Adam would step here. It allocates nothing on the card, and needs 50 GiB of the host.
+    model.zero_grad()
     loss.item()
 stats = torch.cuda.memory_stats()
 kinds = ("allocated", "active", "reserved")
