@@ -9,11 +9,19 @@ ARGS ?=
 # What `make bench-against` compares with.
 REV ?= main
 
+# The oldest and the newest that memkit supports, each as PYTHON-TORCH.
+STACKS := 3.11-2.9.1 3.13-2.16.0
+# What `make stacks` runs on them: all that reaches into torch, without the slowest.
+ON_STACKS := tests/backends tests/compat tests/probes tests/worker tests/distributed tests/run \
+	tests/techniques tests/optim tests/workloads
+# These have CUDA 12.8 and 13.0.
+WHEEL_STACKS := 3.11-2.9.1 3.11-2.14.1
+
 # The cases that CI gates.
 QUICK := (test_optimizer and bf16 and (adamw-fused or sgd)) or gpt-tiny or (test_saved and GELU)
 
 .PHONY: bench bench-against test test-fast gate lint overheads accuracy trainers kills operators plans
-.PHONY: step-times kernel-curves docs
+.PHONY: step-times kernel-curves docs stacks wheel
 
 bench: $(VENV)/.installed
 	$(BIN)/pytest benchmarks/ --benchmark-json $(ARGS)
@@ -62,6 +70,16 @@ trainers: $(TRAINERS)/.installed $(RECIPES)
 	MEMKIT_TEST_ALL_TRAINERS=$(abspath $(TRAINERS)) $(TRAINERS)/bin/pytest -n auto --maxprocesses 4 $(ARGS) \
 		tests/trainers tests/sandbox/test_network.py::test_comet_goes_on
 
+stacks: $(STACKS:%=.venv-stacks/%/.installed)
+	for stack in $(^D); do \
+		$$stack/bin/pytest -q -n auto --maxprocesses 8 --dist loadfile $(ON_STACKS) $(ARGS) || exit; \
+	done
+
+wheel: $(WHEEL_STACKS:%=.venv-stacks/%/.installed)
+	rm -rf build/prebuilt
+	for stack in $(^D); do $$stack/bin/python -m memkit.backends.null.build build/prebuilt || exit; done
+	MEMKIT_PREBUILT=build/prebuilt $(BIN)/python -m build --wheel --no-isolation
+
 kills: $(VENV)/.installed
 	MEMKIT_TEST_KILLS=100 $(BIN)/pytest tests/sandbox -k no_kill $(ARGS)
 
@@ -74,6 +92,12 @@ $(TRAINERS)/%/.installed: tests/trainers/recipes/%.txt | $(TRAINERS)/.installed
 	$(TRAINERS)/bin/uv venv --quiet --clear --python $(TRAINERS)/bin/python $(@D)
 	$(TRAINERS)/bin/uv pip install --quiet --python $(@D) --editable . --requirement $< \
 		--override tests/trainers/recipes/torch.overrides
+	touch $@
+
+.venv-stacks/%/.installed: pyproject.toml | $(VENV)/.installed
+	$(BIN)/uv venv --quiet --clear --python $(firstword $(subst -, ,$*)) $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --editable ".[optimizers,hf,notebook]" \
+		torch==$(lastword $(subst -, ,$*)) expecttest hypothesis lightning pytest-xdist
 	touch $@
 
 $(VENV)/.installed: pyproject.toml

@@ -19,18 +19,20 @@ def build():
 """
 
 
-def test_a_wheel_builds_and_runs_the_null_device_away_from_the_checkout(null, python, tmp_path):
+def test_a_wheel_needs_no_compiler_away_from_the_checkout(null, python, tmp_path):
     pytest.importorskip("hatchling")
-    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
-    with zipfile.ZipFile(next(tmp_path.glob("torch_memkit-*.whl"))) as wheel:
+    python("-m", "memkit.backends.null.build", "prebuilt")
+    building = "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT
+    python(*building, MEMKIT_PREBUILT=str(tmp_path / "prebuilt"))
+    with zipfile.ZipFile(next(tmp_path.glob("torch_memkit-*-manylinux_2_*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     variables = {"PYTHONPATH": str(tmp_path / "site"), "MEMKIT_CACHE_DIR": str(tmp_path / "cache")}
-    output = python("-c", MEASURE, CUDA_HOME="/nowhere", CXX="", **variables).stdout
+    variables |= {"PATH": "/nowhere", "CUDA_HOME": "/nowhere", "CC": "", "CXX": ""}
+    output = python("-c", MEASURE, **variables).stdout
     assert output.split() == [str(tmp_path / "site/memkit/__init__.py"), "ok"]
     for name in ("py.typed", "report/templates/report.js", "backends/null/csrc/shortcut.cpp"):
         assert (tmp_path / "site/memkit" / name).exists()
     (tmp_path / "net.py").write_text(NET)
-    table = python(
-        "-m", "memkit", "bench", "net:build", "--dtype", "fp32,bf16", CXX="", **variables
-    )
+    table = python("-m", "memkit", "bench", "net:build", "--dtype", "fp32,bf16", **variables)
     assert "adamw, bf16" in table.stdout and "OOM" not in table.stdout
+    assert "no C++ compiler was found" in " ".join(table.stdout.split())

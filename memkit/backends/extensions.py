@@ -5,17 +5,20 @@ import hashlib
 import os
 import shlex
 import shutil
-import sys
+import subprocess
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from memkit.backends.installed import installed_torch
-from memkit.backends.null.toolchain import run_compiler
+from memkit.backends.null.toolchain import announced, run_compiler, say
 from memkit.common.cache import cache_root, is_intact, write_checksum
 from memkit.common.writing import full_disk_advice, says_disk_is_full
+
+_started: dict[Path, threading.Thread] = {}
 
 
 def find_cxx() -> list[str] | None:
@@ -31,26 +34,31 @@ class Extension:
     without_it: str
     headers: tuple[Path, ...] = ()
 
+    def start_building(self) -> None:
+        """Beside whatever else is compiled or imported. `load` waits for it, in any process."""
+        if (library := self._library()) and _is_due(library) and library not in _started:
+            _started[library] = threading.Thread(target=self.ensure_built, name="memkit-compiler")
+            _started[library].start()
+
     def ensure_built(self) -> Path | None:
         """A failed build is remembered, with the compiler's words."""
-        if (compiler := find_cxx()) is None:
+        if (library := self._library()) is None:
             return None
-        torch = installed_torch()
-        recipe = [self.source, *self.headers, torch.folder / "version.py"]
-        text = b"".join(path.read_bytes() for path in recipe) + str(compiler).encode()
-        digest = hashlib.sha256(text).hexdigest()[:16]
-        library = cache_root() / f"{self.source.stem}-{torch.version}-{digest}.so"
-        if is_intact(library):
-            return library
         try:
-            with FileLock(f"{library}.lock"):
-                if not (is_intact(library) or library.with_suffix(".log").exists()):
-                    self._build(compiler, library)
+            if _is_due(library):
+                with FileLock(f"{library}.lock"):
+                    if _is_due(library):
+                        self._build(library)
         except OSError as error:  # it is tried again the next time
             if says_disk_is_full(error):
                 advice = full_disk_advice(library.parent, "MEMKIT_CACHE_DIR")
-                _say(f"{self.without_it}, as {advice}")
+                say(f"{self.without_it}, as {advice}")
         return library if is_intact(library) else None
+
+    def why_not_built(self) -> str:
+        if library := self._library():
+            return f"{self.without_it}, as compiling failed; see {library.with_suffix('.log')}"
+        return f"{self.without_it}, as no C++ compiler was found; install g++"
 
     def load(self) -> ctypes.PyDLL | None:
         """Only after torch has been imported."""
@@ -61,23 +69,40 @@ class Extension:
         except OSError:  # built with a newer C++ library than the one that Python has loaded
             return None
 
-    def _build(self, compiler: list[str], library: Path) -> None:
-        _say(f"compiling {self.purpose} for this torch, once")
-        torch = installed_torch().folder
+    def _library(self) -> Path | None:
+        if (compiler := find_cxx()) is None:
+            return None
+        torch = installed_torch()
+        recipe = [self.source, *self.headers, torch.folder / "version.py"]
+        text = b"".join(path.read_bytes() for path in recipe) + str(compiler).encode()
+        digest = hashlib.sha256(text).hexdigest()[:16]
+        return cache_root() / f"{self.source.stem}-{torch.version}-{digest}.so"
+
+    def _build(self, library: Path) -> None:
+        torch, compiler = installed_torch().folder, find_cxx() or []
         with tempfile.TemporaryDirectory(prefix="building-", dir=library.parent) as scratch:
             staged = Path(scratch, library.name)
             command = [*compiler, "-std=c++20", "-O1", "-w", "-fPIC", "-shared", str(self.source)]
             command += [f"-I{torch / 'include'}", f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
-            done = run_compiler([*command, "-o", str(staged)], staged.parent)
-            if done.returncode:
-                library.with_suffix(".log").write_text(done.stderr, "utf-8")
+            try:
+                with announced(self.purpose):
+                    done = run_compiler([*command, "-o", str(staged)], staged.parent)
+                    done.check_returncode()
+            except subprocess.CalledProcessError:
+                if done.returncode > 0:  # else it was killed, as by Ctrl-C
+                    library.with_suffix(".log").write_text(done.stderr, "utf-8")
             else:
                 staged.replace(library)
                 write_checksum(library)
 
 
-def _say(text: str) -> None:
-    print(f"memkit: {text}", file=sys.stderr, flush=True)
+def wait_for_builds() -> None:
+    for thread in list(_started.values()):
+        thread.join()
+
+
+def _is_due(library: Path) -> bool:
+    return not (is_intact(library) or library.with_suffix(".log").exists())
 
 
 OPERATOR_LOG = Extension(

@@ -66,9 +66,7 @@ def describe_patches(library: Library) -> str:
 
 
 def _describe(extension: Extension) -> str:
-    if extension.ensure_built():
-        return "built"
-    return f"not built, so {extension.without_it}; install g++, or see the .log in memkit's cache"
+    return "built" if extension.ensure_built() else f"not built: {extension.why_not_built()}"
 
 
 def _try(name: str) -> bool:

@@ -125,6 +125,8 @@ class CaveatKind(StrEnum):
     """A library lacks a function that memkit patches. Install a release that memkit has tested."""
     OPAQUE_WORK = "opaque-work", Effect.NONE
     """Some FLOPs were not counted. Memory is not affected; take the step's time as too low."""
+    NO_WORK = "no-work", Effect.NONE
+    """Work and time are missing, since their counter could not be compiled. Install g++."""
     NO_ATTRIBUTION = "no-attribution", Effect.NONE
     """The peak is right, but has no breakdown. Remove the cause that the message names."""
     UNREAD_WEIGHTS = "unread-weights", Effect.NONE

@@ -18,6 +18,7 @@ import numpy
 import torch
 
 from memkit.backends.devices import Device
+from memkit.backends.extensions import OPERATOR_LOG
 from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import OWN_SEED, detach_from_siblings, end_process
 from memkit.compat.compiler import import_compiler
@@ -32,7 +33,9 @@ def prepare(backend: str) -> Device:
     import_compiler()
     if sys.platform == "linux":  # which each function's guard would import again
         importlib.import_module("memkit.sandbox.entering")
-    return process_device(backend)
+    device = process_device(backend)
+    OPERATOR_LOG.ensure_built()  # here, so that waiting for it takes nothing from a timeout
+    return device
 
 
 def work(device: Device, folder: JobFolder) -> NoReturn:

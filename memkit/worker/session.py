@@ -185,6 +185,9 @@ class Session:
             self.work = WorkCounter(log, self.device.torch_device)
             if self.null:
                 self.null.runtime.log_waits(log.memkit_log_add)
+        elif self.job.count_work:
+            missing = [Caveat(CaveatKind.NO_WORK, OPERATOR_LOG.why_not_built())]
+            self._caveat_sources.append(lambda: missing)
         self.device.watch_for_oom(self._describe_oom)
         self._start_clock()
         if self._is_script:

@@ -1,21 +1,33 @@
-"""Builds the null device for the installed torch, once, into the user's cache."""
+"""Puts the null device for the installed torch into the user's cache, once.
+
+It is copied from the wheel, if that was built for this CUDA, and is compiled otherwise.
+`make wheel` runs this module with a folder, to which it adds this CUDA's libraries.
+"""
 
 import hashlib
 import os
 import platform
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 from filelock import FileLock
 
 from memkit.backends.null import stubs
-from memkit.backends.null.toolchain import Toolchain, find_compiler, find_toolchain, run_compiler
+from memkit.backends.null.toolchain import (
+    Toolchain,
+    announced,
+    find_compiler,
+    find_toolchain,
+    run_compiler,
+)
 from memkit.common.cache import cache_root, is_intact, write_checksum
 from memkit.common.errors import BackendUnavailableError
 from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 SOURCES = Path(__file__).with_name("csrc")
+PREBUILT = Path(__file__).with_name("prebuilt")
 RUNTIME = "libmemkit_null.so"
 NVML = "libmemkit_null_nvml.so"
 PROGRAMS = "bin"
@@ -60,29 +72,34 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _fingerprint(toolchain: Toolchain) -> str:
-    digest = hashlib.sha256(f"{platform.machine()} {os.confstr('CS_GNU_LIBC_VERSION')}".encode())
-    recipes = [Path(__file__), Path(stubs.__file__)]
-    for path in [*sorted(SOURCES.rglob("*.[ch]")), *recipes, *toolchain.headers]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    """Several machines may share a cache."""
+    libc = os.confstr("CS_GNU_LIBC_VERSION") or ""
+    return _digest(libc.encode(), *(header.read_bytes() for header in toolchain.headers))
+
+
+def _name_in_a_wheel(toolchain: Toolchain) -> str:
+    """Of the headers, only their functions count: types do not change within a release of CUDA."""
+    return f"cuda{toolchain.cuda}-{_digest(stubs.generate_stubs(toolchain.headers).encode())}"
+
+
+def _digest(*more: bytes) -> str:
+    recipes = [*sorted(SOURCES.rglob("*.[ch]")), Path(__file__), Path(stubs.__file__)]
+    parts = [platform.machine().encode(), *(path.read_bytes() for path in recipes), *more]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
 def _build(toolchain: Toolchain, folder: Path) -> None:
     """Builds beside `folder` and renames, so that no process ever loads half a library."""
-    command = [*find_compiler(), "-std=gnu11", "-O1", "-fPIC", "-shared", "-pthread"]
-    # The library's calls of its own CUDA functions must not go to another library's.
-    command += ["-Wl,-Bsymbolic-functions", "-Wno-deprecated-declarations"]
-    command += ["-fexceptions"]  # torch's own pass through csrc/host.c
-    command += [f"-I{path}" for path in (SOURCES, *toolchain.include_folders)]
     with tempfile.TemporaryDirectory(prefix="building-", dir=folder.parent) as scratch:
         staged = Path(scratch, "lib")
-        staged.mkdir()
-        generated = Path(scratch, "stubs.c")
-        generated.write_text(stubs.generate_stubs(toolchain.headers))
-        nvml = [SOURCES / "nvml.c", SOURCES / "linked.c"]
-        runtime = [*sorted(set(SOURCES.glob("*.c")) - set(nvml)), generated]
-        _compile(command, runtime, staged / RUNTIME, soname="libcuda.so.1")
-        _compile(command, nvml, staged / NVML, soname="libnvidia-ml.so.1")
+        if (prebuilt := PREBUILT / _name_in_a_wheel(toolchain)).is_dir():
+            staged.mkdir()
+            for name in (RUNTIME, NVML):
+                shutil.copyfile(prebuilt / name, staged / name)
+        else:
+            _compile_libraries(toolchain, staged)
+        for name in (RUNTIME, NVML):
+            write_checksum(staged / name)
         for alias, target in _ALIASES.items():
             (staged / alias).symlink_to(target)
         (staged / PROGRAMS).mkdir()
@@ -90,6 +107,23 @@ def _build(toolchain: Toolchain, folder: Path) -> None:
         (staged / PROGRAMS / "nvidia-smi").chmod(0o755)
         shutil.rmtree(folder, ignore_errors=True)
         staged.rename(folder)
+
+
+def _compile_libraries(toolchain: Toolchain, folder: Path) -> None:
+    command = [*find_compiler(), "-std=gnu11", "-O1", "-fPIC", "-shared", "-pthread"]
+    # The library's calls of its own CUDA functions must not go to another library's.
+    command += ["-Wl,-Bsymbolic-functions", "-Wno-deprecated-declarations"]
+    command += ["-fexceptions"]  # torch's own pass through csrc/host.c
+    command += [f"-I{path}" for path in (SOURCES, *toolchain.include_folders)]
+    folder.mkdir(parents=True)
+    generated = folder / "stubs.c"
+    with announced("the null device"):
+        generated.write_text(stubs.generate_stubs(toolchain.headers))
+        nvml = [SOURCES / "nvml.c", SOURCES / "linked.c"]
+        runtime = [*sorted(set(SOURCES.glob("*.c")) - set(nvml)), generated]
+        _compile(command, runtime, folder / RUNTIME, soname="libcuda.so.1")
+        _compile(command, nvml, folder / NVML, soname="libnvidia-ml.so.1")
+    generated.unlink()
 
 
 def _compile(command: list[str], sources: list[Path], output: Path, soname: str) -> None:
@@ -100,4 +134,8 @@ def _compile(command: list[str], sources: list[Path], output: Path, soname: str)
             f"the C compiler {command[0]!r} could not build the null device (it needs the C "
             f"library's headers too: libc6-dev or glibc-devel):\n{done.stderr.strip()[-2000:]}"
         )
-    write_checksum(output)
+
+
+if __name__ == "__main__":
+    installed = find_toolchain()
+    _compile_libraries(installed, Path(sys.argv[1], _name_in_a_wheel(installed)))

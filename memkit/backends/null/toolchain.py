@@ -7,6 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +61,18 @@ def find_compiler() -> list[str]:
         "no C compiler was found (cc, gcc or clang); install one, "
         "for example with `apt-get install gcc libc6-dev`"
     )
+
+
+@contextmanager
+def announced(what: str) -> Iterator[None]:
+    start = time.monotonic()
+    say(f"compiling {what} for this torch, once")
+    yield
+    say(f"compiled {what} in {time.monotonic() - start:.0f} s")
+
+
+def say(text: str) -> None:
+    print(f"memkit: {text}\n", end="", file=sys.stderr, flush=True)  # whole, from any thread
 
 
 def run_compiler(command: list[str], scratch: Path) -> subprocess.CompletedProcess[str]:

@@ -18,6 +18,7 @@ from typing import IO, Any, cast
 
 import psutil
 
+from memkit.backends.extensions import wait_for_builds
 from memkit.backends.selection import Backend
 from memkit.common.job_folder import JOB_VARIABLE, JobFolder, write_pickle
 from memkit.common.processes import kill_tree
@@ -141,6 +142,8 @@ class Execution:
     def _start(self) -> None:
         job = self._job
         words, variables = command_line(job.script.command, job.backend, self._inherited)
+        if job.timeout is not None:
+            wait_for_builds()
         self.folder = JobFolder(Path(tempfile.mkdtemp(prefix="memkit-")).resolve())
         self._undo.callback(shutil.rmtree, self.folder.path, ignore_errors=True)
         self._started = time.monotonic()

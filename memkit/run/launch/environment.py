@@ -41,7 +41,7 @@ _REMOTE_CACHES = ("AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE", "FX_GRAPH")
 
 def worker_variables(backend: Backend, inherited: Mapping[str, str]) -> dict[str, str]:
     """`inherited` is the caller's own environment."""
-    OPERATOR_LOG.ensure_built()  # here, so that it takes nothing from a job's timeout
+    OPERATOR_LOG.start_building()
     variables = {k: v for k, v in inherited.items() if k not in _VOLATILE_VARIABLES}
     # The order of a set of strings can decide the order of allocations.
     variables.setdefault("PYTHONHASHSEED", "0")

@@ -44,11 +44,14 @@ def test_without_a_cxx_compiler_the_figures_are_the_same(null, monkeypatch):
 
     def figures():
         results = map(ok, memkit.sweep(cases, backend="null", steps=6))
-        return [(r.phase_peaks, r.peak_reserved, r.caveats, r.attribution.peak) for r in results]
+        return [(r.phase_peaks, r.peak_reserved, r.attribution.peak, *r.caveats) for r in results]
 
     quick = figures()
     monkeypatch.setenv("CXX", "")
-    assert figures() == quick
+    for plain, expected in zip(figures(), quick, strict=True):
+        (missing,) = set(plain[3:]) - set(expected[3:])
+        assert "nor its time estimated, as no C++ compiler was found" in missing.message
+        assert tuple(each for each in plain if each is not missing) == expected
 
 
 @pytest.mark.slow
