@@ -172,7 +172,7 @@ class CudaDevice(Device):
         if self._allocations_at_fallback is not None and not failed:
             yield _ENGINE_FALLBACK
         # Only a graph's segments are in a pool of their own.
-        segments = torch.cuda.memory_snapshot(include_traces=False)
+        segments = allocator.take_segments()
         if any(any(segment["segment_pool_id"]) for segment in segments):
             yield Caveat(
                 CaveatKind.CUDA_GRAPH,

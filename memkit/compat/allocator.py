@@ -9,6 +9,11 @@ from typing import Any, Literal
 import torch
 from torch.utils.cpp_backtrace import get_cpp_backtrace
 
+_IS_2_9 = torch.__version__ < "2.10"
+_CAN_LEAVE_HISTORY_OUT = (
+    "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
+)
+
 
 def read_statistics(device_index: int) -> dict[str, Any]:
     """The allocator's own figures: nested, unlike `memory_stats`, and past any patch of ours."""
@@ -22,21 +27,25 @@ def read_totals(device_index: int) -> tuple[int, int]:
     return statistics["allocated_bytes"]["all"]["current"], counts["allocated"] + counts["freed"]
 
 
-def take_segments(device_index: int) -> list[dict[str, Any]]:
-    """Much quicker than a whole snapshot."""
-    segments = torch.cuda.memory_snapshot(include_traces=False)
-    return [segment for segment in segments if segment["device"] == device_index]
+def take_segments(device_index: int | None = None) -> list[dict[str, Any]]:
+    """Of that card, or of all. Much quicker than a whole snapshot."""
+    without_history = {"include_traces": False} if _CAN_LEAVE_HISTORY_OUT else {}
+    segments = torch.cuda.memory_snapshot(**without_history)
+    return [segment for segment in segments if device_index in (None, segment["device"])]
 
 
 def settings_variable() -> str:
-    """The one that torch reads: the older, if that is set."""
+    """The one that torch reads: the older, if that is set, or if it knows no other."""
     older = "PYTORCH_CUDA_ALLOC_CONF"
-    return older if older in os.environ else "PYTORCH_ALLOC_CONF"
+    return older if older in os.environ or _IS_2_9 else "PYTORCH_ALLOC_CONF"
 
 
 def change_settings(settings: str) -> None:
     """As PYTORCH_ALLOC_CONF would, in its place."""
-    torch._C._accelerator_setAllocatorSettings(settings)
+    if _IS_2_9:
+        torch.cuda.memory._set_allocator_settings(settings)
+    else:
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def reset_peaks(device_index: int) -> None:
@@ -49,6 +58,8 @@ def restart_history(most_entries: int, context: Literal["alloc"] | None = "alloc
     torch.cuda.memory._record_memory_history(
         "all", context, "python", most_entries, clear_history=True
     )
+    if _IS_2_9:
+        _labels.restart()
 
 
 def stop_history() -> None:
@@ -57,12 +68,43 @@ def stop_history() -> None:
 
 def take_snapshot() -> dict[str, Any]:
     """Segments and history, of every device."""
-    return torch.cuda.memory._snapshot()
+    snapshot: dict[str, Any] = torch.cuda.memory._snapshot()
+    if _IS_2_9:
+        _labels.write_into(snapshot)
+    return snapshot
 
 
 def label_allocations(label: str) -> None:
     """What this thread allocates from now on has this `user_metadata` in the history."""
-    torch._C._cuda_setMemoryMetadata(label)  # type: ignore[attr-defined]
+    if _IS_2_9:
+        _labels.note(label)
+    else:
+        torch._C._cuda_setMemoryMetadata(label)  # type: ignore[attr-defined]
+
+
+class _Labels:
+    """torch 2.9 keeps none. Here a label holds from a place in the history on, for all threads."""
+
+    def __init__(self) -> None:
+        self._card = self._start = 0
+        self._from_place = {0: ""}
+
+    def restart(self) -> None:
+        self._card = torch.cuda.current_device()
+        self._start = read_totals(self._card)[1]
+        self._from_place = {0: next(reversed(self._from_place.values()))}
+
+    def note(self, label: str) -> None:
+        self._from_place[read_totals(self._card)[1] - self._start] = label
+
+    def write_into(self, snapshot: dict[str, Any]) -> None:
+        history, label = snapshot["device_traces"][self._card], ""
+        counted = (entry for entry in history if entry["action"] in ("alloc", "free_requested"))
+        for place, entry in enumerate(counted):
+            entry["user_metadata"] = label = self._from_place.get(place, label)
+
+
+_labels = _Labels()
 
 
 def free_cublas_workspaces() -> None:

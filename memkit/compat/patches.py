@@ -39,7 +39,8 @@ NEW_PROCESS_GROUP = Patch(
     "torch.distributed.distributed_c10d._new_process_group_helper",
 )
 PADDING_IS_FASTER = Patch(
-    "takes the likely outcome of a timing", "torch._inductor.fx_passes.pad_mm.is_padded_faster"
+    "takes the likely outcome of a timing",
+    "torch._inductor.fx_passes.pad_mm.is_padded_faster|should_pad",  # the second before torch 2.11
 )
 LAUNCH_COMPILED = Patch(
     "counts the bytes of a kernel of torch.compile",

@@ -23,6 +23,7 @@ class Patch:
     """A purpose, and the functions that are replaced for it, as "module.Class.name".
 
     A class whose name is not capitalised has a colon before it, as in "numpy:memmap.__new__".
+    Of "module.new_name|old_name", the first that is there is taken.
 
     It is required if a figure or the user's safety rests on it. Then a miss stops the run.
     """
@@ -142,11 +143,12 @@ def _module_of(target: str) -> str:
 def _find(target: str) -> tuple[Any, str, Any] | None:
     """Its owner, its name there, and itself."""
     module = _module_of(target)
-    *classes, name = target[len(module) + 1 :].split(".")
+    *classes, names = target[len(module) + 1 :].split(".")
     try:
         # A module that is being imported is not yet an attribute of its package.
         found = sys.modules.get(module) or pkgutil.resolve_name(f"{module}:")
         owner = functools.reduce(getattr, classes, found)
+        name = next((each for each in names.split("|") if hasattr(owner, each)), names)
         look_up = inspect.getattr_static if isinstance(owner, type) else getattr
         return owner, name, look_up(owner, name)
     except (AttributeError, ImportError):

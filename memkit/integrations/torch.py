@@ -16,7 +16,7 @@ INDUCTOR, DISTRIBUTED_TENSORS = "memkit.compat.compiler:import_inductor", "torch
 
 LIBRARY = Library(
     name="torch",
-    tested="2.11 to 2.14",
+    tested="2.9 to 2.16",
     patches=tuple(each for each in vars(patches).values() if isinstance(each, Patch)),
     launcher=Launcher(
         ("torchrun", "torch.distributed.run", "torch.distributed.launch"), counts_cards=False

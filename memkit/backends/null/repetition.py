@@ -6,6 +6,7 @@ import torch
 
 from memkit.backends.null.runtime import Runtime
 from memkit.common.collector import collector_paused
+from memkit.compat.allocator import take_segments
 
 
 class MemoryStates:
@@ -36,7 +37,7 @@ class MemoryStates:
         """None if a step had too many allocations to follow."""
         if not self._is_complete:
             return None
-        snapshot = torch.cuda.memory_snapshot(include_traces=False)
+        snapshot = take_segments()
         segments = tuple(
             (
                 segment["stream"],
