@@ -94,10 +94,12 @@ $(TRAINERS)/%/.installed: tests/trainers/recipes/%.txt | $(TRAINERS)/.installed
 		--override tests/trainers/recipes/torch.overrides
 	touch $@
 
+# Later releases cannot be imported with that torch.
+.venv-stacks/3.11-2.9.1/.installed: PINS := torchao==0.15.0
 .venv-stacks/%/.installed: pyproject.toml | $(VENV)/.installed
 	$(BIN)/uv venv --quiet --clear --python $(firstword $(subst -, ,$*)) $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --editable ".[optimizers,hf,notebook]" \
-		torch==$(lastword $(subst -, ,$*)) expecttest hypothesis lightning pytest-xdist
+		torch==$(lastword $(subst -, ,$*)) expecttest hypothesis lightning pytest-xdist setuptools $(PINS)
 	touch $@
 
 $(VENV)/.installed: pyproject.toml

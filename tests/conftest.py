@@ -154,3 +154,12 @@ def same_start(monkeypatch):
 def ok(result: memkit.Measurement):
     assert result.status == "ok", result.message
     return result
+
+
+def needs_torch(release, reason):
+    return pytest.mark.skipif(
+        tuple(map(int, installed_torch().version.split(".")[:2])) < release, reason=reason
+    )
+
+
+needs_forward_lines = needs_torch((2, 11), "the allocator's history has no line of the forward")

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from memkit.compat import dispatcher
+from memkit.compat.distributed import reduction_of
 from memkit.distributed.communication import Communication
 
 _NO_NCCL_TYPE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
@@ -94,7 +95,7 @@ class Collectives:
     def _all_reduce(self, tensors: list[Tensor], group: Any, op: Any, *_: Any) -> Any:
         size = self._check(group, tensors, op=op).size()
         for tensor in tensors if size > 1 else ():
-            if op.op() == dist.ReduceOp.SUM.value and tensor.dtype != torch.bool:
+            if reduction_of(op) == dist.ReduceOp.SUM.value and tensor.dtype != torch.bool:
                 tensor.mul_(size)
             self._mark_as_made_up(tensor)
         return tensors, []
@@ -225,9 +226,9 @@ def _check_as_nccl(contiguous: list[Tensor], tensors: list[Tensor], op: Any) -> 
         raise TypeError(f"Input tensor data type is not supported for NCCL process group: {dtype}")
     if any(tensor.dtype != dtype for tensor in tensors):
         raise TypeError("the tensors of a collective must have the same type")
-    if op is not None and op.op() in _BITWISE:
-        raise ValueError(f"Cannot use ReduceOp.{_BITWISE[op.op()]} with NCCL")
-    if op is not None and op.op() == dist.ReduceOp.AVG.value and dtype == torch.bool:
+    if op is not None and reduction_of(op) in _BITWISE:
+        raise ValueError(f"Cannot use ReduceOp.{_BITWISE[reduction_of(op)]} with NCCL")
+    if op is not None and reduction_of(op) == dist.ReduceOp.AVG.value and dtype == torch.bool:
         raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
 
 

@@ -108,6 +108,7 @@ class Library:
     wrappers: tuple[str, ...] = ()
     bookkeeping: tuple[str, ...] = ()  # its attributes of modules, which backward sets back
     steady_optimizers: tuple[str, ...] = ()  # modules of those that do the same in every step
+    scratch_files: tuple[str, ...] = ()  # names of those that it writes when it is imported
     storing_files: tuple[str, ...] = ()  # their code saves and loads tensors
     loading_files: tuple[str, ...] = ()  # what their code puts on the card are weights
     attached_tensors: tuple[str, ...] = ()  # the attributes that it hangs on a parameter

@@ -53,5 +53,6 @@ LIBRARY = Library(
         "FullyShardedDataParallel": "FSDP",
         "FSDPModule": "FSDP2",
     },
+    scratch_files=("_remote_module_non_scriptable.py",),  # torch 2.9
     storing_files=("torch/serialization.py",),
 )

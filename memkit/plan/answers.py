@@ -34,7 +34,7 @@ def answer_of(search: Search, facts: ModelFacts | None, code: str) -> Fit:
         result.headroom or 0,
         search.runs,
         replace(result, case=case) if case else result,
-        batches.results.get(best + 1) if best < batches.most else None,
+        batches.results.get(batches.ceiling) if batches.ceiling <= batches.most else None,
         code,
         max_seq=seq if search.scale.largest == "seq" else None,
         estimated_samples_per_second=samples / seconds if samples and seconds else None,
@@ -53,8 +53,13 @@ def notes_on(search: Search) -> Iterator[str]:
         )
     elif scale.context and scale.largest == "seq" and batches.best == scale.last:
         yield f"No sequence beyond the model's context of {scale.context:,} tokens was tried."
+    if batches.best and batches.best + 1 < batches.ceiling <= batches.most:
+        yield (
+            f"{search} fits at {scale.label(batches.best)}, and not at "
+            f"{scale.value(batches.ceiling)}; the search had no runs left for those between."
+        )
     done = batches.results[batches.best].coverage if batches.best else None
-    if batches.wants_whole_jobs and done and done.ended_by is not Ending.ITSELF:
+    if done and done.ended_by is not Ending.ITSELF:
         yield f"{search} was confirmed on its first {done.steps:,} steps only ({done.ended_by})."
     for point, failed in sorted(batches.results.items()):
         where = f"{search} at {scale.label(point)}"

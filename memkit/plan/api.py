@@ -13,23 +13,21 @@ from memkit.catalog.gpus import DEFAULT_GPU, LARGEST_MEMORY
 from memkit.common.errors import WorkloadError, check_count
 from memkit.plan import scripts, subjects
 from memkit.plan.answers import answer_of, case_at, notes_on
-from memkit.plan.batches import BatchSearch
 from memkit.plan.hardware import Hardware, every_card, is_every_card, list_hardware
 from memkit.plan.scales import Scale, scale_of
 from memkit.plan.searcher import Say, Search, Searcher
 from memkit.plan.subjects import Subject
 from memkit.records.case import PARALLELISMS, Case, with_input_size
-from memkit.records.caveats import CaveatKind
 from memkit.records.command import Command
 from memkit.records.measurement import Measurement
 from memkit.records.plan import LARGEST, Fit, Largest, Plan
 from memkit.run.api import is_interactive
+from memkit.run.launch.command import runs_share_files
 from memkit.run.results import FilePath
-from memkit.run.runs import STEPS, TIMEOUT, WARMUP, Run, Schedule, Workload
+from memkit.run.runs import TIMEOUT, Run, Schedule, Workload
 
 Target = Case | Command | Callable[[int], Workload]
 ANSWERS = 3
-_STEPS_OF_A_TRIAL = 3  # of a script, which skips none; the one that is kept runs them all
 
 
 def fit(
@@ -78,13 +76,12 @@ def fit(
         checks_other_ranks=False,
         tries_extensions=False,
     )
-    whole = replace(
-        schedule,
-        warmup=0 if steps else 1,
-        steps=steps,
-        checks_other_ranks=True,
-        tries_extensions=True,
-    )
+    whole = schedule
+    if isinstance(target, Command):
+        whole = replace(schedule, warmup=0 if steps else 1, steps=steps)
+        whole = replace(whole, checks_other_ranks=True, tries_extensions=True)
+    elif file:
+        whole = replace(schedule, warmup=1, steps=None)  # to its end, where it saves
     say = _say if progress else None
     with tempfile.TemporaryDirectory(prefix="memkit-") as folder:
         if isinstance(target, Case):
@@ -94,18 +91,33 @@ def fit(
             )
         else:
             subject = subjects.own_workload(target, hardware, scale)
-        # Two runs of a user's command could meet at a port or in a file.
-        slots = 1 if isinstance(target, Command) else hardware[0].backend.parallel_workers()
-        trial = replace(schedule, warmup=1, steps=_STEPS_OF_A_TRIAL - 1) if file else schedule
-        searcher = Searcher(trial, say, slots, whole if isinstance(target, Command) else None)
-        planner = _Planner(subject, hardware, limit, sort, trial, searcher, say)
+        backend = hardware[0].backend
+        is_alone = isinstance(target, Command) and runs_share_files(target, backend)
+        searcher = Searcher(whole, schedule, say, 1 if is_alone else backend.parallel_workers())
+        planner = _Planner(subject, hardware, limit, sort, whole, searcher, say)
         try:
-            return planner.plan_with_script(file, Path(folder)) if file else planner.plan()
+            plan = planner.plan()
         except KeyboardInterrupt:
             if not is_interactive():
                 raise
             plan = planner.so_far()
             return replace(plan, notes=(*plan.notes, "interrupted: the search is not complete"))
+    if file and plan:
+        scripts.write_script(file, plan[0].code)
+        first = _as_if_run_from(file, plan[0], folder)
+        return replace(plan, fits=(first, *plan[1:]), script=str(file))
+    return plan
+
+
+def _as_if_run_from(file: Path, answer: Fit, folder: str) -> Fit:
+    """Its caveats name lines of the script, which ran from that folder."""
+    caveats = tuple(
+        replace(each, source=f"{file}:{each.source.rpartition(':')[2]}")
+        if each.source and each.source.startswith(folder)
+        else each
+        for each in answer.measurement.caveats
+    )
+    return replace(answer, measurement=replace(answer.measurement, caveats=caveats))
 
 
 def _hardware(target: Target, gpu: str | Sequence[str], choices: dict[str, Any]) -> list[Hardware]:
@@ -164,13 +176,6 @@ class _Planner:
         plan = self.so_far()
         return plan if plan else self._with_nearest_miss(plan)
 
-    def plan_with_script(self, file: Path, folder: Path) -> Plan:
-        """If the file fails where its short trial did not, the search goes on below."""
-        while plan := self.plan():
-            if self._confirm(self._answers()[0][0], file, folder):
-                return replace(self._with_first(plan[0]), script=str(file))
-        return plan
-
     def so_far(self) -> Plan:
         over = [search for search in self.subject.may_fit if self._is_over(search)]
         found = tuple(answer for _, answer in self._answers())
@@ -197,11 +202,6 @@ class _Planner:
             found.sort(key=lambda pair: _slowness(pair[1], self.sort))
         return found
 
-    def _with_first(self, first: Fit) -> Plan:
-        """Its longer run may have moved its estimate past another's."""
-        plan = self.so_far()
-        return replace(plan, fits=tuple(sorted(plan, key=lambda each: each.code != first.code)))
-
     def _notes_on_hardware(self) -> list[str]:
         if len(self.hardware) == 1 or not (answers := self._answers()):
             return []
@@ -222,31 +222,6 @@ class _Planner:
             )
         return notes
 
-    def _confirm(self, search: Search, file: Path, folder: Path) -> bool:
-        """Runs the file itself, to its end. That run takes the place of its trial."""
-        assert search.case is not None
-        best, steps = search.batches.best, WARMUP + STEPS
-        case = case_at(search.case, search, best)
-        command = scripts.command_for(file, case, "--steps", steps, "--output", folder / "output")
-        last = Search(
-            case, search.hardware, search.scale, lambda _: command, BatchSearch(best, best)
-        )
-        with scripts.written_on_trial(file, self.subject.code(case)) as verdict:
-            if self.say:
-                self.say(f"running {file} for {steps} steps, and saving what it trained")
-            # With room for a step more, it is not ended before it saves.
-            Searcher(replace(self.schedule, steps=steps), self.say, 1).run([last], 1)
-            result = last.batches.results[best]
-            caveats = tuple(
-                caveat for caveat in result.caveats if caveat.kind != CaveatKind.FEW_STEPS
-            )
-            search.batches.results[best] = replace(result, caveats=caveats)
-            search.runs += last.runs
-            if result.status not in ("ok", "oom"):
-                raise WorkloadError(f"the script failed, so it was not kept: {result.message}")
-            verdict.append(result.has_fitted)
-        return result.has_fitted
-
     def _with_nearest_miss(self, plan: Plan) -> Plan:
         """Skips what has failed for another reason than memory. If all have, that is the error."""
         failure, say = None, self.say or _keep_quiet
@@ -256,9 +231,7 @@ class _Planner:
             if result is None or result.status in ("ok", "oom"):
                 say(f"nothing fits; measuring {search} without its limit")
                 unlimited = on_null(search.hardware.backend, LARGEST_MEMORY)
-                result = (
-                    Run(search.at(least), self.searcher.whole).start(unlimited).result(quiet=True)
-                )
+                result = Run(search.at(least), self.schedule).start(unlimited).result(quiet=True)
             if result.status == "ok":
                 smallest = self._smallest_gpu(search.at(least), result)
                 result = replace(result, case=result.case or search.case)
@@ -273,12 +246,7 @@ class _Planner:
         for each in map(Hardware, every_card()):
             if need <= each.card.memory - each.card.context:
                 (self.say or _keep_quiet)(f"trying it on {each}")
-                if (
-                    Run(workload, self.searcher.whole)
-                    .start(each.backend)
-                    .result(quiet=True)
-                    .has_fitted
-                ):
+                if Run(workload, self.schedule).start(each.backend).result(quiet=True).has_fitted:
                     return each.card.key
         return None
 

@@ -2,50 +2,63 @@
 
 import math
 import operator
-from dataclasses import astuple, fields
+from enum import Enum, auto
+from typing import NamedTuple
 
-from memkit.records.caveats import CaveatKind
-from memkit.records.measurement import Measurement, PhasePeaks, Verdict
+from memkit.plan.growth import Growth, grew_freely, phase_peaks
+from memkit.records.measurement import Measurement, Verdict
 
 LARGEST_BATCH = 2**24
-_LONGEST_LEAP = 64  # times the largest batch so far; rounding hides the slope of tiny ones
+MOST_RUNS = 8
+_WIDEST_GAP = 1.05  # if the answer may be further off than this, more runs are made after all
+_LONGEST_LEAP = 256  # times the largest batch so far; rounding hides the slope of tiny ones
+_MOST_FRAGMENTS = 0.2  # of a card, as a first assumption
 
 
-def _grew_freely(result: Measurement) -> bool:
-    """Once memory has run out, peaks can fall as the batch grows, and so give no slope."""
-    is_whole = result.status == "ok" and result.objection is None
-    return is_whole and not result.has_caveat(CaveatKind.ENGINE_FALLBACK)
+class Scouts(Enum):
+    """Quicker runs, which give the first estimate, and are no answer."""
+
+    NONE = auto()
+    FIRST_STEPS = auto()  # of the same job, so that their failures count
+    LIKE_CASE = auto()  # in a script's place
+
+
+class Trial(NamedTuple):
+    batch: int
+    is_scout: bool = False
 
 
 class BatchSearch:
-    """Two small runs give each phase's bytes per sample, and so an estimate.
+    """Two small runs give the batch that would fill the card. The rest bisect what lies below it.
 
-    From the estimate it steps outwards, ever further, until one run fits and one does not. Then it
-    halves what lies between them. From `must_grow_from` on, it ends at a batch that is twice an
-    earlier one and takes no more memory.
+    It goes in rounds of one or two runs, so that its answer does not depend on which ends first.
+    From `must_grow_from` on, it ends at a batch that is twice an earlier one and takes no more.
     """
 
-    wants_whole_jobs = False
-
     def __init__(
-        self, least: int, most: int = LARGEST_BATCH, must_grow_from: int | None = None
+        self,
+        least: int,
+        most: int = LARGEST_BATCH,
+        must_grow_from: int | None = None,
+        scouts: Scouts = Scouts.NONE,
     ) -> None:
         self._least, self._most, self._must_grow_from = least, most, must_grow_from
+        self._scouts = scouts
         self.results: dict[int, Measurement] = {}
+        self._scouted: dict[int, Measurement] = {}
+        self._ended: dict[Trial, int] = {}  # with the runs that each took
+        self._runs_left = MOST_RUNS
+        self._round = [Trial(least, scouts is not Scouts.NONE)]
 
     @property
-    def stall(self) -> tuple[int, int] | None:
-        """The last batch at which memory grew, and the one at which it should have."""
-        if self._must_grow_from is None:
-            return None
-        grown, before = 0, [0] * len(fields(PhasePeaks))
-        for batch in sorted(b for b, result in self.results.items() if _grew_freely(result)):
-            peaks = [peak or 0 for peak in astuple(self.results[batch].phase_peaks or PhasePeaks())]
-            if not grown or any(map(operator.gt, peaks, before)):
-                grown, before = batch, peaks
-            elif batch >= max(2 * grown, self._must_grow_from):
-                return grown, batch
-        return None
+    def best(self) -> int:
+        """The largest batch that has fitted, below all that have not. 0 if there is none."""
+        return self._largest_fit(self.results)
+
+    @property
+    def ceiling(self) -> int:
+        """The smallest batch that has not fitted, or else the first that may not be tried."""
+        return min([self.most + 1, *(b for b, r in self.results.items() if not self._fits(r))])
 
     @property
     def most(self) -> int:
@@ -53,99 +66,115 @@ class BatchSearch:
         return stall[0] if (stall := self.stall) else self._most
 
     @property
-    def best(self) -> int:
-        """The largest batch that has fitted, below all that have not. 0 if there is none."""
-        ceiling = self._ceiling
-        return max((b for b, r in self.results.items() if self._fits(r) and b < ceiling), default=0)
+    def stall(self) -> tuple[int, int] | None:
+        """The last batch at which memory grew, and the one at which it should have."""
+        if self._must_grow_from is None:
+            return None
+        grown = 0
+        before: list[int] = []
+        # A whole job can peak higher than its first steps, which is no growth with the batch.
+        for batch, result in sorted((self.results | self._scouted).items()):
+            if grew_freely(result):
+                peaks = [peak or 0 for peak in phase_peaks(result)]
+                if not grown or any(map(operator.gt, peaks, before)):
+                    grown, before = batch, peaks
+                elif batch >= max(2 * grown, self._must_grow_from):
+                    return grown, batch
+        return None
 
-    @property
-    def _ceiling(self) -> int:
-        return min([self.most + 1, *(b for b, r in self.results.items() if not self._fits(r))])
+    def allowances_at(self, batch: int) -> int:
+        """What a run at that batch will have to leave room for, as far as is known."""
+        return growth.allowances_at(batch) if (growth := self._growth()) else 0
 
-    def _fits(self, result: Measurement) -> bool:
-        return result.has_fitted
-
-    def note(self, batch: int, result: Measurement) -> None:
-        self.results[batch] = result
+    def wanted(self) -> list[Trial]:
+        """The next run, then one for an idle core. Empty at the end."""
+        return [t for t in self._round if t not in self._ended and not self.rules_out(t.batch)]
 
     def rules_out(self, batch: int) -> bool:
-        return batch > self._ceiling
+        return batch > self.ceiling
 
-    def wanted(self) -> list[int]:
-        """The next batch, then one for an idle core. Empty at the end."""
-        best, ceiling = self.best, self._ceiling
-        if ceiling <= self._least or ceiling == best + 1:
-            return []
-        first_two = dict.fromkeys((self._least, min(2 * self._least, self.most)))
-        if small := [b for b in first_two if b not in self.results]:
-            return small
-        guess = min(max(self._guess(best, ceiling), best + 1), ceiling - 1)
-        # The estimate's neighbour is needed if the estimate is right.
-        if len(self.results) == 2 and guess + 1 < ceiling:
-            return [guess, guess + 1]
-        return [guess]
-
-    def _guess(self, best: int, ceiling: int) -> int:
-        estimate, middle = self._estimate(), (best + ceiling) // 2
-        near = [b for b in self.results if b > max(2 * self._least, min(estimate, ceiling) / 2)]
-        if not near:
-            if estimate < ceiling or (ceiling > self.most and math.isfinite(estimate)):
-                return int(min(estimate, best * _LONGEST_LEAP))
-            return min(middle, 8 * best)
-        # Fragmentation moves the end by a few percent, which for a small batch is a step of 1.
-        stride = max(1 << max(len(near) - 3, 0), (best * 2 ** len(near)) // 256)
-        if ceiling > self.most:
-            return int(min(max(estimate, best + stride), best * _LONGEST_LEAP))
-        if best not in near:
-            return max(ceiling - max(stride, (ceiling * 2 ** len(near)) // 256), middle)
-        return middle
-
-    def _estimate(self) -> float:
-        """Between where allocated memory reaches the card's end, and where reserved memory does.
-
-        Short of memory, the allocator gives back what it can, but fragments stay.
-        """
-        ran = sorted((b, r) for b, r in self.results.items() if _grew_freely(r))[-2:]
-        if len(ran) < 2:
-            return math.inf
-        (low, first), (high, last) = ran
-        room = (last.headroom or 0) + (last.peak_reserved or 0)
-        reach = math.inf
-        for before, after in zip(
-            *(astuple(r.phase_peaks) for r in (first, last) if r.phase_peaks), strict=True
-        ):
-            if before is not None and after is not None and after > before:
-                reach = min(reach, high + (room - after) * (high - low) / (after - before))
-        unused = 1 - (last.peak_allocated or 0) / (last.peak_reserved or 1)
-        return reach * (1 - min(unused, 0.2) / 2)
-
-
-class WholeJobSearch(BatchSearch):
-    """For a command: a few steps give a batch. The whole job confirms it, or bisects below."""
-
-    _stall: tuple[int, int] | None = None
-    _to_confirm = 0
-
-    @property
-    def stall(self) -> tuple[int, int] | None:
-        return self._stall if self.wants_whole_jobs else super().stall
-
-    def note(self, batch: int, result: Measurement) -> None:
-        super().note(batch, result)
-        if not self.wants_whole_jobs and self.best and not self.wanted():
-            self._stall, self._to_confirm, self.wants_whole_jobs = self.stall, self.best, True
-            self.results = {b: each for b, each in self.results.items() if not each.has_fitted}
-
-    def wanted(self) -> list[int]:
-        if not self.wants_whole_jobs:
-            return super().wanted()
-        if self._to_confirm not in self.results:
-            return [self._to_confirm]
-        low, high = max(self.best, self._least - 1), min(self._ceiling, self._to_confirm + 1)
-        return [(low + high) // 2] if high - low > 1 else []
+    def note(self, trial: Trial, result: Measurement, runs: int = 1) -> None:
+        counts = not trial.is_scout or (
+            self._scouts is Scouts.FIRST_STEPS and not result.has_fitted
+        )
+        (self.results if counts else self._scouted)[trial.batch] = result
+        self._ended[trial] = runs
+        if not self.wanted():
+            for each in self._round:
+                self._runs_left -= 1 if self.rules_out(each.batch) else self._ended[each]
+            self._round = self._next_round()
 
     def _fits(self, result: Measurement) -> bool:
         """A job may have no end. Then a note says how much of it ran."""
-        return result.has_fitted or (
-            self.wants_whole_jobs and result.verdict is Verdict.FITS_SO_FAR
+        may_be_endless = self._scouts is Scouts.FIRST_STEPS
+        return result.has_fitted or (may_be_endless and result.verdict is Verdict.FITS_SO_FAR)
+
+    def _largest_fit(self, results: dict[int, Measurement]) -> int:
+        ceiling = self.ceiling
+        return max((b for b, r in results.items() if self._fits(r) and b < ceiling), default=0)
+
+    def _scouts_first(self) -> bool:
+        """Each whole run of a job without an end takes all of the timeout."""
+        is_endless = any(self._fits(r) and not r.has_fitted for r in self.results.values())
+        have_misled = any(b in self._scouted and not self._fits(r) for b, r in self.results.items())
+        return is_endless and not have_misled
+
+    def _growth(self) -> Growth | None:
+        ceiling = self.ceiling
+        ran, scouted = (
+            {b: r for b, r in each.items() if grew_freely(r) and b <= ceiling}
+            for each in (self.results, self._scouted)
         )
+        if ran and scouted and not self._scouts_first():  # their slope may differ from the job's
+            scouted = {min(scouted): scouted[min(scouted)]}
+        return Growth(scouted | ran) if ran or scouted else None
+
+    def _next_round(self) -> list[Trial]:
+        if self.ceiling <= self._least:
+            return []
+        scouts_first = self._scouts_first()
+        low = max(self.best, self._largest_fit(self._scouted) if scouts_first else 0)
+        is_close = self._runs_left <= scouts_first and self.ceiling <= _WIDEST_GAP * low
+        if self.ceiling == low + 1 or is_close:
+            return [] if low == self.best else [Trial(low)]
+        if (growth := self._growth()) is None:
+            return [Trial(min(2 * low, (low + self.ceiling) // 2) or self._least)]
+        low, failed = max(low, self._least - 1), self.results.get(self.ceiling)
+        reach = growth.reach()
+        if not all(
+            map(self._fits, self._scouted.values())
+        ):  # the script will fail about where its Case did
+            reach = min(reach, max(self._scouted))
+        if math.isinf(reach) and failed is None:
+            # Far enough for activations to outweigh the rest, in each phase.
+            last = max(self._scouted | self.results)
+            leap = min(max(2 * growth.reach_in_proportion(), 2 * last), last * _LONGEST_LEAP)
+            if (batch := int(min(leap, self.most))) > last:
+                return [Trial(batch, self._scouts is not Scouts.NONE)]
+        elif math.isinf(reach):
+            safe = int((1 - _MOST_FRAGMENTS) * growth.reach_in_proportion())
+            if low < safe < self.ceiling:
+                return [Trial(safe, scouts_first)]
+        high = int(min(self.ceiling, reach + 1 if reach >= low else math.inf))
+        if failed is None and high > (farthest := max(low, self._least) * _LONGEST_LEAP):
+            high = farthest
+        elif failed is None and reach < low:  # it has taken less, as with a leaner engine
+            high = min(high, 3 * low)
+        if failed is None or low <= reach < self.ceiling:
+            floor = high * (1 - min(2 * growth.unused, _MOST_FRAGMENTS))
+        elif math.isinf(reach):
+            floor = low
+        elif growth.explains(self.ceiling, failed):
+            floor = high * (1 - _MOST_FRAGMENTS)
+        else:  # a job's longest batch can be many times its first ones
+            floor = 0 if self._scouts is Scouts.FIRST_STEPS else high / 2
+        batches = self._split(max(low, min(int(floor), high - 2)), high)
+        return [Trial(batch, scouts_first) for batch in batches if low < batch < self.ceiling]
+
+    def _split(self, low: int, high: int) -> list[int]:
+        """In three, for two cores, if the runs suffice for that. `high` may not have run yet."""
+        if high - low <= 2:
+            return list(range(low + 1, high + 1))
+        if high - low <= 3 ** ((self._runs_left - 1) // 2):
+            return [low + round((high - low) * part / 3) for part in (1, 2)]
+        return [(low + high) // 2]

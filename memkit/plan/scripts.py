@@ -3,8 +3,6 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import resources, util
 from pathlib import Path
 
@@ -105,25 +103,15 @@ def script_for(case: Case, facts: ModelFacts) -> str:
 
 def command_for(file: Path, case: Case, *arguments: object) -> Command:
     ranks = case.world_size if case.world_size > 1 else None
-    return Command([file.absolute(), *map(str, arguments)], world_size=ranks)
+    return Command([file.absolute(), *map(str, arguments)], world_size=ranks, every_step=True)
 
 
-@contextmanager
-def written_on_trial(file: Path, text: str) -> Iterator[list[bool]]:
-    """The file stays only if True is put in the list, or if someone has changed it meanwhile."""
-    content = text.encode()
+def write_script(file: Path, text: str) -> None:
     try:
-        opened = file.open("xb")
+        with file.open("xb") as opened:
+            opened.write(text.encode())
     except FileExistsError:
         raise ValueError(f"{file} has appeared meanwhile, and stays; name another file") from None
-    verdict: list[bool] = []
-    try:
-        with opened:
-            opened.write(content)
-        yield verdict
-    finally:
-        if not any(verdict) and file.is_file() and content.startswith(file.read_bytes()):
-            file.unlink()
 
 
 def _launcher(world_size: int) -> str:

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from memkit.common.sizes import format_bytes
-from memkit.plan.batches import BatchSearch
+from memkit.plan.batches import BatchSearch, Trial
 from memkit.plan.hardware import Hardware
 from memkit.plan.scales import Scale
 from memkit.records.case import Case, describe_case
@@ -15,13 +15,14 @@ from memkit.run.runs import Run, Schedule, Workload
 
 Say = Callable[[str], None]
 _POLL_SECONDS = 0.02
+_FAILURES = ("error", "crashed")
 
 
 @dataclass(eq=False)
 class Search:
     """One configuration's search, on one kind of hardware. Its keys are points of the scale.
 
-    `case` is None for a workload of the user's own.
+    `case` is None for a workload of the user's own. `scout_at` is for a scout that differs.
     """
 
     case: Case | None
@@ -29,7 +30,8 @@ class Search:
     scale: Scale
     at: Callable[[int], Workload]
     batches: BatchSearch
-    running: dict[int, Run] = field(default_factory=dict)
+    scout_at: Callable[[int], Workload] | None = None
+    running: dict[Trial, Run] = field(default_factory=dict)
     runs: int = 0
 
     @property
@@ -49,12 +51,9 @@ class Search:
 class Searcher:
     """`started` survives an interrupt."""
 
-    def __init__(
-        self, schedule: Schedule, say: Say | None, slots: int, whole: Schedule | None = None
-    ) -> None:
-        """`whole` is for the runs that confirm a command's answer."""
-        self.whole = whole or schedule
-        self._schedule, self._say, self._slots = schedule, say, slots
+    def __init__(self, schedule: Schedule, for_scouts: Schedule, say: Say | None, slots: int):
+        self._schedule, self._for_scouts, self._say, self._slots = schedule, for_scouts, say, slots
+        self._in_company: set[Run] = set()  # have run beside another
         self.started: list[Search] = []
 
     def run(self, searches: Sequence[Search], limit: int, one_each: bool = False) -> None:
@@ -95,27 +94,37 @@ class Searcher:
             for search in self.started:
                 if sum(len(each.running) for each in self.started) >= self._slots:
                     return
-                wanted = search.batches.wanted()
-                is_next = len(search.running) == place and len(wanted) > place
-                if is_next and wanted[place] not in search.running:
-                    schedule = self.whole if search.batches.wants_whole_jobs else self._schedule
-                    run = Run(search.at(wanted[place]), schedule, assume_steps_alike=True)
-                    search.running[wanted[place]] = run.start(search.hardware.backend)
+                waiting = [each for each in search.batches.wanted() if each not in search.running]
+                if waiting and len(search.running) == place:
+                    search.running[waiting[0]] = self._start(search, waiting[0])
+                    if len(runs := [r for s in self.started for r in s.running.values()]) > 1:
+                        self._in_company.update(runs)
 
-    def _finished_runs(self) -> list[tuple[Search, int]]:
-        return [(s, point) for s in self.started for point, run in s.running.items() if run.is_done]
+    def _start(self, search: Search, trial: Trial) -> Run:
+        at, schedule = search.at, self._schedule
+        if trial.is_scout:
+            at, schedule = search.scout_at or at, self._for_scouts
+        schedule = replace(schedule, likely_allowances=search.batches.allowances_at(trial.batch))
+        run = Run(at(trial.batch), schedule, assume_steps_alike=True)
+        return run.start(search.hardware.backend)
+
+    def _finished_runs(self) -> list[tuple[Search, Trial]]:
+        return [(s, trial) for s in self.started for trial, run in s.running.items() if run.is_done]
 
     def _collect(self) -> None:
-        for search, point in self._finished_runs():
-            if point not in search.running:
+        for search, trial in self._finished_runs():
+            if trial not in search.running:
                 continue
-            run = search.running.pop(point)
-            label = search.scale.label(point) + ", to confirm" * search.batches.wants_whole_jobs
-            search.batches.note(point, result := run.result(quiet=True))
+            result = (run := search.running.pop(trial)).result(quiet=True)
             search.runs += run.jobs_run
-            for moot in [other for other in search.running if search.batches.rules_out(other)]:
+            if run.job.command and run in self._in_company and result.status in _FAILURES:
+                self._slots = 1  # two may have met at a port, so this one is tried again, alone
+                continue
+            search.batches.note(trial, result, run.jobs_run)
+            for moot in [other for other in search.running if other not in search.batches.wanted()]:
                 search.running.pop(moot).cancel()
             if self._say:
+                label = search.scale.label(trial.batch) + ", for an estimate" * trial.is_scout
                 self._say(f"{search}, {label}: {_outcome(result)}")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from memkit.plan import scripts
-from memkit.plan.batches import BatchSearch, WholeJobSearch
+from memkit.plan.batches import BatchSearch, Scouts
 from memkit.plan.candidates import candidates, least_memory
 from memkit.plan.facts import ModelFacts, learn_facts
 from memkit.plan.hardware import Hardware
@@ -16,7 +16,9 @@ from memkit.plan.searcher import Say, Search
 from memkit.plan.snippets import code_for
 from memkit.records.case import Case
 from memkit.records.command import Command
-from memkit.run.runs import Workload
+from memkit.run.runs import STEPS, WARMUP, Workload
+
+SCRIPT_STEPS = WARMUP + STEPS
 
 
 @dataclass
@@ -39,7 +41,7 @@ def own_workload(
             return Search(None, each, scale, lambda point: target(scale.value(point)), batches)
         # Rounding can hide the growth from one tiny batch to another.
         grows_from = 64 if scale.largest == "batch" else 1
-        batches = WholeJobSearch(scale.first, scale.last, must_grow_from=grows_from)
+        batches = BatchSearch(scale.first, scale.last, grows_from, Scouts.FIRST_STEPS)
         return Search(None, each, scale, partial(command_at, target, each, scale), batches)
 
     searches = list(map(search, hardware))
@@ -73,9 +75,12 @@ def of_a_case(
 
     def search(each: Hardware, found: Case) -> Search:
         at = partial(_case_at, found, scale)
-        if script_folder:
-            at = partial(_script_at, script_folder, facts, at)
-        return Search(found, each, scale, at, BatchSearch(scale.first, scale.last))
+        if script_folder is None:
+            return Search(found, each, scale, at, BatchSearch(scale.first, scale.last))
+        batches = BatchSearch(scale.first, scale.last, scouts=Scouts.LIKE_CASE)
+        return Search(
+            found, each, scale, partial(_script_at, script_folder, facts, at), batches, at
+        )
 
     searches = [search(each, found) for each in cases for found in cases[each]]
     may_fit = [s for s in searches if need(s) <= s.hardware.card.memory - s.hardware.card.context]
@@ -120,4 +125,6 @@ def _script_at(folder: Path, facts: ModelFacts, at: Callable[[int], Case], point
     file = folder / f"train_{hash(case) % 2**64:x}.py"
     if not file.exists():
         file.write_bytes(scripts.script_for(case, facts).encode())
-    return scripts.command_for(file, case, "--output", folder / "output")
+    return scripts.command_for(
+        file, case, "--steps", SCRIPT_STEPS, "--output", file.with_suffix("")
+    )

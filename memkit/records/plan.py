@@ -25,7 +25,7 @@ def describe_cards(gpu: str, count: int) -> str:
 
 @dataclass(frozen=True)
 class Fit:
-    """`measurement` is the run at `max_batch`, and `beyond` the next larger one.
+    """`measurement` is the run at `max_batch`, and `beyond` the nearest that did not fit.
 
     `beyond` is None only if none was too large to try. `max_seq` is set if the sequence was
     searched instead. `case` has both, and is None for a workload of the user's own. `code` applies

@@ -89,7 +89,8 @@ def _notes_on_answers(plan: Plan) -> list[str]:
         edge = f"longest sequence, and not at the next multiple of {SEQ_STEP}"
     notes = []
     if any(fit.beyond for fit in plan):
-        notes.append(f"Each ran at its {edge}, on its card's null device.")
+        unless = ", unless a note says otherwise" if plan.notes else ""
+        notes.append(f"Each ran at its {edge}, on its card's null device{unless}.")
     notes.append("Headroom is the card's memory less its context and peak reserved memory.")
     if any(fit.estimated_samples_per_second for fit in plan):
         notes.append("A speed (~) is an estimate from the step's work and measured kernels.")

@@ -159,10 +159,21 @@ def _with_allowances_set_aside(job: Job, result: Result, execute: Execute) -> Re
     second = run_again(
         replace(as_a_trial(job, result, memory), sets_allowances_aside=False), execute
     )
-    note = Caveat(
-        CaveatKind.SET_ASIDE,
-        f"measured with the allowances, {format_bytes(first.allowances)}, taken off the card; with "
-        "all of it, torch reserves more and may take larger workspaces",
-    )
-    second = replace(second, caveats=(*second.caveats, note))
+    second = second.with_caveat(set_aside_caveat(first.allowances))
     return second if to_measurement(job, second).has_fitted else result
+
+
+def with_room_for(job: Job, allowances: int) -> Job:
+    if not (allowances and (card := job.backend.card)):
+        return job
+    return replace(
+        job, backend=on_null(job.backend, max(card.memory - allowances, card.context + 1))
+    )
+
+
+def set_aside_caveat(allowances: int) -> Caveat:
+    return Caveat(
+        CaveatKind.SET_ASIDE,
+        f"measured with the allowances, {format_bytes(allowances)}, taken off the card; with all "
+        "of it, torch may reserve more and take larger workspaces",
+    )

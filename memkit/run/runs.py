@@ -30,7 +30,7 @@ from memkit.run.launch.fork import ForkLauncher
 from memkit.run.other_ranks import patience_for, probe_of, with_doubt_of_the_rest, with_other_ranks
 from memkit.run.pickling import pickle_workload
 from memkit.run.pool import INTERRUPTED, Launcher, Submission, shared_pool
-from memkit.run.reruns import run_again, with_reruns
+from memkit.run.reruns import run_again, set_aside_caveat, with_reruns, with_room_for
 from memkit.run.results import FilePath, check_snapshot, to_measurement
 from memkit.worker.protocol import WORKER_VARIABLE, Job, Loop, Result, Script
 
@@ -53,6 +53,7 @@ class Schedule:
     snapshot: FilePath | None = None
     explain_oom: bool = True
     sets_allowances_aside: bool = False
+    likely_allowances: int = 0  # are set aside in the first run already, which saves a second
     advise: bool = False
     checks_other_ranks: bool = True
     tries_extensions: bool = True  # that a command has looked for, and done without
@@ -127,7 +128,8 @@ class Run:
         self.job, self._launcher = job, launcher_for(job)
         if isinstance(self._launcher, CommandLauncher) and not self._launcher.shares_files:
             self._launcher.on_world_size = self._start_probe
-        self._pool.submit(Submission(job, self._launcher)).add_done_callback(self._start_thread)
+        first = with_room_for(job, schedule.likely_allowances)
+        self._pool.submit(Submission(first, self._launcher)).add_done_callback(self._start_thread)
         return self
 
     @property
@@ -196,6 +198,8 @@ class Run:
 
     def _follow_up(self, first: Result) -> Result:
         asked = self.job
+        if self._schedule.likely_allowances and first.status == "ok":
+            first = first.with_caveat(set_aside_caveat(self._schedule.likely_allowances))
         if self.job.command:
             self.job, first = with_needed_extensions(self.job, first, self._start_over)
         job, result = self._with_other_ranks(first)

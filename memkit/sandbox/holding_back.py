@@ -160,6 +160,7 @@ def _is_worth_naming(path: Path, stored: Path, policy: Policy) -> bool:
     is_scratch = "__pycache__" in path.parts or is_beneath(
         path, [*policy.downloads, Path("/dev/shm")]
     )
+    is_scratch |= any(path.name in library.scratch_files for library in libraries())
     return not (is_scratch or _is_folder(stored))
 
 

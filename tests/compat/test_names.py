@@ -25,6 +25,7 @@ def names_in(file):
 FILES = [*ROOT.glob("*/compat/*.py")]
 USED = {name for file in FILES if file.name != "test_names.py" for name in names_in(file)}
 PRIVATE = {n for n in USED if n.startswith("torch.") and "._" in n and "(" not in n}
+SINCE_2_10 = {"torch._C._accelerator_setAllocatorSettings", "torch._C._cuda_setMemoryMetadata"}
 
 
 @pytest.mark.parametrize("name", sorted(PRIVATE))
@@ -32,6 +33,8 @@ def test_it_is_still_there(name):
     pytest.importorskip(name.partition(".")[0])
     if "_cuda_" in name and torch.version.cuda is None:
         pytest.skip("needs torch's CUDA build")
+    if name in SINCE_2_10 and torch.__version__ < "2.10":
+        pytest.skip("compat/allocator.py does without it")
     assert pkgutil.resolve_name(name) is not None
 
 

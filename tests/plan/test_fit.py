@@ -15,6 +15,7 @@ from memkit.plan.batches import BatchSearch
 from memkit.plan.candidates import candidates
 from memkit.plan.facts import ModelFacts
 from memkit.plan.snippets import code_for
+from memkit.records.attribution import AtOom
 from memkit.records.measurement import PhasePeaks
 from tests.conftest import ok
 from tests.samples import ENVIRONMENT, GIB, MIB, result
@@ -27,24 +28,26 @@ def search(fixed, each, lost):
     """On a made-up card that loses a share of its memory to fragments."""
     found = BatchSearch(1)
     while wanted := found.wanted():
-        peak = fixed + each * wanted[0]
+        peak = fixed + each * wanted[0].batch
         ran = result(
             peak_allocated=peak, peak_reserved=int(peak * 1.05), phase_peaks=PhasePeaks(fixed, peak)
         )
-        found.results[wanted[0]] = ran if peak <= ROOM * (1 - lost) else result(status="oom")
-    return found
+        moment = AtOom(requested=each, allocated=int(ROOM * (1 - lost)), reserved=ROOM)
+        failed = result(status="oom", at_oom=moment)
+        found.note(wanted[0], ran if peak <= ROOM * (1 - lost) else failed)
+    return found, max(0, int(ROOM * (1 - lost) - fixed) // each)
 
 
 @given(st.integers(0, 17 * GIB), st.integers(MIB, 4 * GIB), st.floats(0, 0.4))
-def test_the_search_ends_on_the_exact_boundary(fixed, each, lost):
-    found = search(fixed, each, lost)
-    assert found.best == max(0, int(ROOM * (1 - lost) - fixed) // each)
-    assert len(found.results) <= 5 + 2 * found.best.bit_length()
+def test_eight_runs_end_on_the_boundary_or_just_below_a_large_one(fixed, each, lost):
+    found, boundary = search(fixed, each, lost)
+    assert boundary - boundary // 100 <= found.best <= boundary < found.ceiling
+    assert len(found.results) <= 8
 
 
 @given(st.integers(0, 14 * GIB), st.integers(GIB, 4 * GIB), st.floats(0, 0.08))
-def test_a_batch_of_a_few_takes_five_runs_at_most(fixed, each, lost):
-    assert len(search(fixed, each, lost).results) <= 5
+def test_a_batch_of_a_few_takes_six_runs_at_most(fixed, each, lost):
+    assert len(search(fixed, each, lost)[0].results) <= 6
 
 
 def test_candidates_start_from_the_case_and_keep_to_the_constraints():
@@ -105,7 +108,7 @@ def test_a_lower_bound_fits_only_with_its_allowance(null):
     (found,) = memkit.fit(normalization, "t4:2GiB", progress=False)
     # A sample takes 64 MiB in, 64 MiB out, and as much again is allowed.
     assert found.max_batch == (2 * GIB - find_gpu("t4").context - 2 * MIB) // (256 * MIB)
-    assert found.beyond.status == "ok" and found.beyond.headroom < 0 <= found.headroom
+    assert found.beyond.status == "oom" and found.headroom >= 0 and found.runs <= 4
 
 
 def test_cached_blocks_do_not_count_against_an_allowance(null):

@@ -12,17 +12,27 @@ from memkit import Case, Command
 from memkit.catalog.gpus import find_gpu
 from memkit.cli import main
 from memkit.plan import answers
-from memkit.plan.batches import BatchSearch, WholeJobSearch
+from memkit.plan.batches import BatchSearch, Scouts
 from memkit.plan.candidates import candidates, least_memory
 from memkit.plan.facts import ModelFacts
 from memkit.plan.hardware import list_hardware
 from memkit.plan.scales import command_at, scale_of
-from memkit.records.measurement import Observed, PhasePeaks, TensorShape
-from tests.samples import ENVIRONMENT, GIB, MIB, attributed, result
+from memkit.records.attribution import AtOom
+from memkit.records.measurement import Coverage, Ending, Observed, PhasePeaks, TensorShape
+from tests.samples import ENVIRONMENT, GIB, MIB, result
 
 PLAIN = {"optimizer": "adamw", "dtype": "fp32", "lora_rank": None, "checkpointing": False}
 WIDE = "transformer-500m:layers=8,d=2048,ff=12288"  # 8 GiB with its gradients and AdamW's state
+FIRST_STEPS = Coverage(steps=13, ended_by=Ending.STEPS)
 CONTEXT = find_gpu("t4").context
+
+
+def peaking_at(peak, **more):
+    if peak > ENVIRONMENT.gpu_memory - ENVIRONMENT.context_allowance:
+        return result(status="oom", at_oom=AtOom(requested=peak, step=50))
+    return result(
+        peak_allocated=peak, peak_reserved=peak, phase_peaks=PhasePeaks(GIB, peak), **more
+    )
 
 
 def rows(size):
@@ -91,11 +101,9 @@ def test_only_the_placeholders_of_a_command_are_filled_in(null):
 def test_a_command_that_runs_out_of_data_is_not_said_to_fit_any_batch(samples, drops_last):
     search = BatchSearch(1, must_grow_from=64)
     while wanted := search.wanted():
-        used = 0 if drops_last and wanted[0] > samples else min(wanted[0], samples)
-        peaks = PhasePeaks(GIB, GIB + used * MIB)
-        search.results[wanted[0]] = result(
-            peak_allocated=peaks.forward, peak_reserved=peaks.forward, phase_peaks=peaks
-        )
+        batch = wanted[0].batch
+        used = 0 if drops_last and batch > samples else min(batch, samples)
+        search.note(wanted[0], peaking_at(GIB + used * MIB))
     assert search.stall[0] == search.best and len(search.results) < 12
     assert search.best <= samples or not drops_last
 
@@ -142,12 +150,26 @@ def test_experts_count_as_nf4_and_lora_leave_them():
     assert {(c.weights, c.offload) for c in tried} == {("dense", 0), ("nf4", 0)}
 
 
-@pytest.mark.parametrize(("whole_job", "confirmed"), [(40, [40]), (11, [40, 20, 10, 15, 12, 11])])
-def test_a_commands_batch_is_confirmed_on_the_whole_job_or_bisected(whole_job, confirmed):
-    search, tried = WholeJobSearch(1), []
+def search_a_command(longest, coverage=None):
+    """Its first steps take 300 MiB a sample, and its longest batch so many times that."""
+    search, tried = BatchSearch(1, scouts=Scouts.FIRST_STEPS), []
     while wanted := search.wanted():
-        batch, is_whole = wanted[0], search.wants_whole_jobs
-        tried += [batch] * is_whole
-        fits = batch <= (whole_job if is_whole else 40)
-        search.note(batch, attributed(batch * GIB // 3) if fits else result(status="oom"))
-    assert (search.best, tried) == (whole_job, confirmed)
+        tried.append(trial := wanted[0])
+        each, done = (
+            (300 * MIB, FIRST_STEPS) if trial.is_scout else (int(longest * 300 * MIB), coverage)
+        )
+        search.note(trial, peaking_at(GIB + trial.batch * each, coverage=done))
+    return search.best, tried
+
+
+@given(st.floats(1, 6))
+def test_a_commands_batch_is_that_of_its_whole_job(longest):
+    best, tried = search_a_command(longest)
+    room = ENVIRONMENT.gpu_memory - ENVIRONMENT.context_allowance - GIB
+    assert best == room // int(longest * 300 * MIB) and (best, False) in tried and len(tried) <= 8
+
+
+def test_a_job_without_an_end_is_not_waited_for_at_each_batch():
+    best, tried = search_a_command(1, Coverage(steps=99, ended_by=Ending.TIMEOUT))
+    assert best == search_a_command(1)[0]
+    assert sum(not trial.is_scout and trial.batch <= best for trial in tried) <= 2

@@ -163,13 +163,8 @@ def test_a_script_that_cannot_be_written_is_refused_before_the_search(
     assert hint in capsys.readouterr().err and len(list(tmp_path.iterdir())) == 2
 
 
-def test_a_file_that_was_not_confirmed_goes_unless_it_is_the_users(tmp_path):
-    file = tmp_path / "train.py"
-    with scripts.written_on_trial(file, "ours"):
-        assert file.read_text() == "ours"
-    assert not file.exists()
-    with scripts.written_on_trial(file, "ours"):
-        file.write_text("edited")
-    with pytest.raises(ValueError, match="appeared"), scripts.written_on_trial(file, "ours"):
-        pass
-    assert file.read_text() == "edited"
+def test_a_file_that_has_appeared_during_the_search_stays(tmp_path):
+    (file := tmp_path / "train.py").write_text("theirs")
+    with pytest.raises(ValueError, match="appeared"):
+        scripts.write_script(file, "ours")
+    assert file.read_text() == "theirs"

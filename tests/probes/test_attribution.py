@@ -9,7 +9,7 @@ import memkit
 from memkit import Case
 from memkit.compat.allocator import change_settings, take_snapshot
 from tests.compat.private import describe_trace, record_history
-from tests.conftest import ok
+from tests.conftest import needs_forward_lines, ok
 
 MIB = 2**20
 
@@ -38,6 +38,7 @@ def training(device):
     return step
 
 
+@needs_forward_lines
 def test_each_byte_has_its_kind_module_and_line_also_in_backward(null):
     result = ok(memkit.measure(training, gpu="a100-80gb"))
     kinds, peak = result.breakdown, result.attribution.peak
@@ -128,6 +129,7 @@ def test_a_leak_is_reported_with_its_line_and_a_bounded_cache_is_not(null):
     assert bounded.attribution.leaks == ()
 
 
+@needs_forward_lines
 def test_the_snapshot_opens_in_torchs_viewer_without_our_frames(null, tmp_path):
     ok(memkit.measure(training, backend="null", snapshot=tmp_path / "peak.pickle"))
     snapshot = pickle.loads((tmp_path / "peak.pickle").read_bytes())

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import memkit
 from memkit.compat.allocator import change_settings
-from tests.conftest import ok
+from tests.conftest import needs_forward_lines, ok
 
 MIB = 2**20
 
@@ -244,7 +244,14 @@ def source_line(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", CAUSES, ids=lambda workload: workload.__name__)
+@pytest.mark.parametrize(
+    "workload",
+    [
+        pytest.param(each, marks=[needs_forward_lines] * (each in (old_gradients, logits)))
+        for each in CAUSES
+    ],
+    ids=lambda workload: workload.__name__,
+)
 def test_the_cause_is_named_with_its_line_and_what_the_cure_saves(null, workload):
     both = [partial(workload, cured=cured) for cured in (False, True)]
     ill, cured = map(
@@ -274,6 +281,7 @@ def test_a_peak_that_the_collector_decides_has_a_caveat_also_without_attribution
     assert [caveat.kind for caveat in result.caveats] == ["collector"]
 
 
+@needs_forward_lines
 def test_held_memory_is_no_temporary_and_large_tensors_have_shapes(null):
     workloads = autocast_cache, gathered_predictions, logits, math_attention
     cache, kept, loss, scores = memkit.sweep([partial(w, cured=False) for w in workloads], gpu="l4")

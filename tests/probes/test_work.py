@@ -1,4 +1,5 @@
 import sys
+import threading
 from dataclasses import replace
 
 import pytest
@@ -10,9 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import memkit
 from memkit import Case
-from memkit.backends.extensions import find_cxx
+from memkit.backends.extensions import OPERATOR_LOG, find_cxx
 from memkit.backends.selection import select_backend
 from memkit.catalog.models import PRESETS
+from memkit.probes.work.counter import WorkCounter
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import run_job
 from memkit.worker.protocol import Job, Loop
@@ -187,3 +189,27 @@ def test_counting_changes_no_peak(backend):
     # The null device's own garbage moves the host's peak by some bytes, with the collector.
     on_card = [replace(each.memory, other=None) for each in (counted, plain)]
     assert on_card[0] == on_card[1]
+
+
+@pytest.mark.slow
+def test_a_call_that_began_in_an_earlier_log_is_left_out(on_null):
+    def logs(device):
+        began, restarted = threading.Event(), threading.Event()
+
+        @torch.library.custom_op("test::slow", mutates_args=())
+        def slow(x: torch.Tensor) -> torch.Tensor:
+            x = x.exp().sin().cos()
+            began.set()
+            restarted.wait()
+            return x
+
+        counter, x = WorkCounter(OPERATOR_LOG.load(), device), torch.ones(4)
+        counter.start()
+        (loader := threading.Thread(target=slow, args=(x,))).start()
+        began.wait()
+        counter.start()
+        restarted.set()
+        loader.join()
+        return counter.end_part().total().kernel_launches
+
+    assert on_null(logs) == 0

@@ -7,6 +7,7 @@ import pytest
 from memkit.backends.selection import select_backend
 from memkit.records.command import Command
 from memkit.run.launch.command_line import command_line
+from tests.conftest import needs_torch
 
 pytestmark = pytest.mark.usefixtures("null")
 MIB = 2**20
@@ -78,6 +79,7 @@ schedule.step(target=batch) if rank else schedule.step(batch)
 
 
 @pytest.mark.slow
+@needs_torch((2, 11), "a first stage is told nothing")
 def test_stages_tell_each_other_their_shapes_and_a_lone_one_asks_for_the_rest(run):
     done, result = run(PIPELINE, "--gpu=l4", "--world-size=2", "--ranks=all")
     assert done.returncode == 0, done.stderr

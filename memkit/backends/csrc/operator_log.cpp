@@ -28,6 +28,7 @@ struct Log {
 };
 Log &the_log = *new Log; /* autograd's threads may outlive static objects */
 std::atomic<bool> is_on;
+std::atomic<int> starts;
 at::CallbackHandle handle;
 
 void add_number(std::string &text, int64_t number) {
@@ -44,6 +45,7 @@ struct Call : at::ObserverContext {
     std::string line, inner;
     Call *outer = nullptr;
     bool is_indirect = false;
+    int start = starts; /* in another thread, a call may outlast the log that it began in */
     std::optional<c10::Device> card;
 
     template <class Members> void add_list(const Members &members) {
@@ -83,8 +85,9 @@ struct Call : at::ObserverContext {
 
 thread_local Call *innermost;
 
-void write_line(const std::string &line, Call *outer) {
+void write_line(const std::string &line, Call *outer, int start) {
     std::lock_guard<std::mutex> hold(the_log.lock);
+    if (start != starts) return;
     auto [entry, is_new] = the_log.numbers.try_emplace(line, the_log.numbers.size());
     if (is_new) the_log.lines.append(the_log.lines.empty() ? "" : ",").append(line);
     add_member(outer ? outer->inner : the_log.outermost, entry->second);
@@ -128,7 +131,7 @@ void end_call(const at::RecordFunction &function, at::ObserverContext *context) 
     call->line.append(",[").append(call->inner).append(call->is_indirect ? "],true," : "],false,");
     call->add(call->card ? current_stream(*call->card) : 0);
     call->line += ']';
-    write_line(call->line, call->outer);
+    write_line(call->line, call->outer, call->start);
 }
 
 /* A data loader's worker would log for ever, and may have inherited a lock that is held. */
@@ -139,7 +142,7 @@ const int off_in_forks = pthread_atfork(nullptr, nullptr, [] { is_on = false; })
 /* Forgets all earlier calls. */
 extern "C" void memkit_log_start(void) {
     std::lock_guard<std::mutex> hold(the_log.lock);
-    the_log.numbers.clear(), the_log.lines.clear(), the_log.outermost.clear();
+    the_log.numbers.clear(), the_log.lines.clear(), the_log.outermost.clear(), starts++;
     if (is_on.exchange(true)) return;
     at::RecordFunctionCallback callback(begin_call, end_call);
     callback.needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION});
@@ -148,7 +151,7 @@ extern "C" void memkit_log_start(void) {
 
 /* For a kernel that is launched past the dispatcher. */
 extern "C" void memkit_log_add(const char *line) {
-    if (is_on) write_line(line, innermost);
+    if (is_on) write_line(line, innermost, starts);
 }
 
 /* Returns the distinct calls, inner ones first, and the numbers of the outermost ones in order. */

@@ -346,10 +346,19 @@ def _supervisors_failure(folder: JobFolder) -> str:
     )
 
 
+def _run_nothing(backend: Backend) -> tuple[Execution, Result]:
+    execution = Execution(Job(Script(Command(["/bin/sh", "-c", ":"])), backend), os.environ)
+    return execution, execution.run()
+
+
+def runs_share_files(command: Command, backend: Backend) -> bool:
+    """Then two of them must not run at once."""
+    return bool(command.allow_writes) or _run_nothing(backend)[0].protection is Protection.GUARD
+
+
 def describe_protection(backend: Backend) -> str:
     """What keeps a command from changing anything here, as found by running one."""
-    execution = Execution(Job(Script(Command(["/bin/sh", "-c", ":"])), backend), os.environ)
-    result = execution.run()
+    execution, result = _run_nothing(backend)
     if execution.protection is None or result.status == "error":
         return headline(result.message)
     return f"a command's requests are guarded, and {execution.protection.value}"
