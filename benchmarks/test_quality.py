@@ -12,7 +12,7 @@ import pytest
 from memkit.catalog.optimizers import OPTIMIZERS
 
 CONTEXT, WIDTH, ALPHABET, BATCH, UPDATES = 8, 256, 128, 128, 200
-SETTINGS = {"backend": "cpu", "warmup": 0, "steps": 1}
+SETTINGS = {"backend": "cpu", "warmup": 0, "steps": 1, "is_timed": False}
 # Not tuned for any one optimizer. SGD's and Prodigy's rates are on other scales than Adam's, and
 # the optimizers that vote find their own from their default.
 RATE, OTHER_RATES = 1e-3, {"sgd": 0.03, "prodigy": 1.0}

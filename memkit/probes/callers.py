@@ -1,12 +1,11 @@
 """Finds the line that is responsible for what is running: the user's own, where there is one."""
 
-import functools
 import importlib.metadata
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +32,9 @@ class Site(NamedTuple):
         return f"{short_path(self.file)}:{self.number}"
 
 
+_sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}  # the code keeps its id taken
+
+
 def _program() -> tuple[str | None, str | None]:
     """The console script that this process runs, and the package that is its program."""
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
@@ -51,8 +53,19 @@ def _program() -> tuple[str | None, str | None]:
 _SCRIPT, _TRAINER = _program()  # now, since a trainer may put its recipe in `__main__`'s place
 
 
-@functools.cache
-def authorship(file: str) -> int:
+class _Authorships(dict[str, int]):
+    """Asked for every frame of every autograd node, where a cached function is too slow."""
+
+    def __missing__(self, file: str) -> int:
+        self[file] = _find_authorship(file)
+        return self[file]
+
+
+_authorships = _Authorships()
+authorship = _authorships.__getitem__
+
+
+def _find_authorship(file: str) -> int:
     if file == _SCRIPT:
         return MACHINERY
     if file.startswith((_PACKAGE, _TORCH)):
@@ -79,18 +92,24 @@ def running_sites() -> tuple[Site | None, Site | None]:
     frame: FrameType | None = sys._getframe(1)
     inner = trainers = None
     while frame is not None:  # runs for every autograd node, so it builds little on the way
-        if rank := authorship(frame.f_code.co_filename):
+        if rank := _authorships[frame.f_code.co_filename]:
             if rank == USER:
                 break
             inner = inner or frame
             trainers = trainers or (frame if rank == TRAINER else None)
         frame = frame.f_back
     library = _site_of(inner)
-    return _site_of(frame or trainers) or library, library
+    outer = frame or trainers
+    return _site_of(outer) if outer else library, library
 
 
 def _site_of(frame: FrameType | None) -> Site | None:
-    return frame and Site(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+    if frame is None:
+        return None
+    key = id(code := frame.f_code), frame.f_lasti
+    if key not in _sites:  # Python finds a line by reading the function's table from its start
+        _sites[key] = Site(code.co_filename, frame.f_lineno or 0, code.co_name), code
+    return _sites[key][0]
 
 
 def recorded_sites(frames: Iterable[Mapping[str, Any]]) -> tuple[Site | None, Site | None]:

@@ -36,7 +36,10 @@ def tensors_in(value: Any, _seen: set[int] | None = None) -> Iterator[Tensor]:
                 () if isinstance(value, type(torch)) else getattr(value, "__dict__", {}).values()
             )
         for member in members:
-            yield from tensors_in(member, seen)
+            if type(member) is Tensor:  # as in most of an optimizer's state
+                yield member
+            else:
+                yield from tensors_in(member, seen)
 
 
 def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:

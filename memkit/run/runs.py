@@ -57,6 +57,7 @@ class Schedule:
     advise: bool = False
     checks_other_ranks: bool = True
     tries_extensions: bool = True  # that a command has looked for, and done without
+    is_timed: bool = True  # where kernels run; that takes a pass of its own
     keeps_files: bool = True  # for reading, what a command has written
 
     def __post_init__(self) -> None:
@@ -114,14 +115,13 @@ class Run:
         self._is_timed_apart = False
         if job.command is None:  # a script's steps hold other work, and are not timed
             job, case = replace(job, skip_unused_work=True), job.loop.case
+            is_a_lone_rank = case is not None and case.world_size > 1  # which sends nothing
             # Where kernels run, each step is timed, and what a process has loaded is in its RSS.
             if case and not can.runs_kernels:
                 job = replace(
                     job, workload=with_known_traits(job.loop, case, self._assume_steps_alike)
                 )
-            elif can.runs_kernels and not (
-                case and case.world_size > 1
-            ):  # a lone rank sends nothing
+            elif can.runs_kernels and schedule.is_timed and not is_a_lone_rank:
                 # What the first pass leaves on a card could fail the second.
                 self._is_timed_apart = can.measures_vram
                 job = replace(job, time_steps=not can.measures_vram)

@@ -3,8 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,19 +17,14 @@ from memkit.probes.storages import plain_tensors, tensors_in
 _PLAIN = (Tensor, nn.Parameter)
 
 
-class Claim(NamedTuple):
-    """The block that holds this address is of this kind, and is this module's."""
-
-    address: int
-    kind: str
-    module: str
+# The block that holds this address is of this kind, and is this module's. A step makes thousands.
+Claim = tuple[int, str, str]
 
 
 class Owners:
     """Holds no strong reference, so nothing lives longer for being watched."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._index = device.index
+    def __init__(self) -> None:
         self._names: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._may_search = True
@@ -111,18 +105,23 @@ class Owners:
         ]
 
     def claim(self, kind: str, tensors: Iterable[tuple[Tensor, str]]) -> list[Claim]:
+        """An address on another device is in none of this one's blocks, and does no harm."""
         claims = []
         for tensor, name in tensors:
-            with suppress(RuntimeError, ValueError):  # lazy and fake tensors have no address
-                plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
-                for part in (tensor,) if plain else plain_tensors(tensor):
-                    if part.get_device() == self._index:
-                        claims.append(Claim(part.data_ptr(), kind, name))
+            try:
+                if type(tensor) in _PLAIN and tensor.layout is torch.strided:
+                    claims.append((tensor.data_ptr(), kind, name))
+                else:
+                    claims += [(part.data_ptr(), kind, name) for part in plain_tensors(tensor)]
+            except (RuntimeError, ValueError):  # lazy and fake tensors have no address
+                continue
         return claims
 
     def _gradients_of(self, trained: list[tuple[Tensor, str]]) -> list[Claim]:
-        leaves = [(p, name) for p, name in trained if p.is_leaf]  # torch warns of another's `grad`
-        return self.claim("gradients", [(p.grad, n) for p, n in leaves if p.grad is not None])
+        found = (
+            (p.grad, name) for p, name in trained if p.is_leaf
+        )  # torch warns of others' `grad`
+        return self.claim("gradients", [pair for pair in found if pair[0] is not None])
 
     def _trained(self) -> list[tuple[Tensor, str]]:
         """The modules' parameters, and what an optimizer has besides, such as master weights."""

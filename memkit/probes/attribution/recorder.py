@@ -110,7 +110,7 @@ class AttributionRecorder:
         self.caveat: Caveat | None = None
         self._may_pause, self._is_paused, self._has_paused = may_pause, False, False
         self._highest = {_PEAK: -1, _STEADY_PEAK: -1}
-        self._owners = Owners(device)
+        self._owners = Owners()
         self._step = 0  # set-up is step 0
         self._whole_steps = 0
         self._live: dict[int, Block] = {}

@@ -40,7 +40,8 @@ class Shapes:
         """A node knows its line and its outputs. Its backward makes gradients like its inputs."""
         waiting: list[tuple[Any, int, Hashable, str]]
         waiting = [(root.grad_fn, 0, None, "") for root in roots if isinstance(root, Tensor)]
-        seen: dict[Any, tuple[Hashable, str, list[Shape | None]]] = {}
+        seen: dict[Any, tuple[Hashable, str, list[Any]]] = {}
+        edges: set[Hashable] = set()
         while waiting:
             node, index, reader, reader_name = waiting.pop()
             if node is None:
@@ -49,11 +50,13 @@ class Shapes:
                 origin = origin_of(node_traceback(node))
                 place: Hashable = origin.library_site or origin.site
                 name = type(node).__name__
-                seen[node] = place, name, [each and Shape(*each) for each in node_outputs(node)]
+                seen[node] = place, name, node_outputs(node)
                 waiting += [(other, at, place, name) for other, at in node.next_functions]
             place, _, outputs = seen[node]
-            if shape := outputs[index] if index < len(outputs) else None:
-                self.note([place, reader], shape)
+            output = outputs[index] if index < len(outputs) else None
+            if output and (edge := (place, reader, reader_name, output)) not in edges:
+                edges.add(edge)  # a model's layers repeat
+                self.note([place, reader], shape := Shape(*output))
                 if reader_name.startswith(_NORMALISING) and shape.sizes and all(shape.sizes):
                     self.logits.add(shape.sizes)
 

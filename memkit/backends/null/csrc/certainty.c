@@ -64,6 +64,14 @@ int memkit_null_certainty(const void *address, size_t size) {
     return at < end ? UNKNOWN : certainty;
 }
 
+int memkit_null_is_in_a_range(const void *address) {
+    pthread_mutex_lock(&lock);
+    size_t i = first_reaching((uintptr_t)address);
+    bool found = i < range_count && ranges[i].start <= (uintptr_t)address;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
 /* 0 unless one recipe covers all of the range. */
 int64_t memkit_null_recipe(const void *address, size_t size) {
     uintptr_t start = (uintptr_t)address;

@@ -115,6 +115,7 @@ enum certainty { UNKNOWN, MADE_UP, EXACT };
 int memkit_null_certainty(const void *address, size_t size);
 void memkit_null_set_certainty(const void *address, size_t size, int certainty);
 int64_t memkit_null_recipe(const void *address, size_t size);
+int memkit_null_is_in_a_range(const void *address); /* known, or with a recipe */
 int memkit_null_has_room(size_t size);
 INTERNAL void null_mark_all_made_up(void);
 
@@ -128,6 +129,8 @@ INTERNAL void null_notice_static_runtime(const void *caller);
 
 /* The bytes that a process has taken of each card, its context too, in a file that nvml.c reads. */
 #define USAGE_PREFIX "usage-"
+
+void memkit_null_enter_own_work(int change); /* host.c */
 
 /* host.c and zeros.c. Keep the size in step with LARGE_BYTES in weights/host.py. */
 #define LARGE_BUFFER ((size_t)1 << 19)

@@ -88,12 +88,15 @@ def _prepare_shortcut(shortcut: ctypes.PyDLL, wrapper: Wrapper) -> None:
     schema, signature = dispatcher.schema_of(wrapper.op), wrapper.signature
     if wrapper.needs_every_call or re.search(_WITH_WORKSPACES, signature.name):
         return
+    is_in_place = [index for index, _ in signature.writes] == [0]
+    is_arithmetic = signature.is_pointwise or signature.name in ("zero_", "fill_")
     shortcut.memkit_shortcut_prepare(
         schema.name.encode(),
         schema.overload_name.encode(),
         sum(1 << index for index, _ in signature.reads),
         sum(1 << index for index, _ in signature.writes),
         wrapper.largest_made_up,
+        is_in_place and is_arithmetic and not signature.is_random and type(wrapper) is Wrapper,
     )
 
 

@@ -14,6 +14,6 @@ def load_shortcut() -> ctypes.PyDLL | None:
     if (library := SHORTCUT.load()) is None:
         return None
     text, bits, count = ctypes.c_char_p, ctypes.c_uint64, ctypes.c_int64
-    library.memkit_shortcut_prepare.argtypes = text, text, bits, bits, count
+    library.memkit_shortcut_prepare.argtypes = text, text, bits, bits, count, ctypes.c_bool
     library.memkit_shortcut_install.argtypes = count, count
     return library
