@@ -1,5 +1,6 @@
 """The folder that compiled libraries are kept in, and the check that one is still whole."""
 
+import functools
 import hashlib
 import os
 import platform
@@ -24,9 +25,16 @@ def write_checksum(library: Path) -> None:
 def is_intact(library: Path) -> bool:
     """The loader checks nothing: it maps a library that was cut short, and SIGBUS comes later."""
     try:
-        return _checksum_file(library.resolve()).read_bytes() == _checksum(library)
+        status = library.stat()
+        known = _checksum_of_version(library, status.st_size, status.st_ctime_ns)
+        return _checksum_file(library.resolve()).read_bytes() == known
     except OSError:
         return False
+
+
+@functools.cache
+def _checksum_of_version(library: Path, size: int, changed: int) -> bytes:
+    return _checksum(library)
 
 
 def _checksum(library: Path) -> bytes:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -37,13 +38,16 @@ def flush_output() -> None:
             stream.flush()
 
 
-def end_process(status: int) -> NoReturn:
+def end_process(status: int, last: Callable[[], None] | None = None) -> NoReturn:
     """Ends this process and its descendants now. No exit handler runs."""
     flush_output()
     with suppress(psutil.Error, OSError):
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
+    if last:
+        with suppress(OSError):
+            last()
     os._exit(status)
 
 

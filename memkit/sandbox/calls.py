@@ -206,23 +206,23 @@ class Listener:
         }
         self._kinds = {number: name for number, name in numbers.items() if number is not None}
         try:
-            self._descriptor = install_filter(self._program(), _NEW_LISTENER | _IGNORES_SIGNALS)
+            self.descriptor = install_filter(self._program(), _NEW_LISTENER | _IGNORES_SIGNALS)
         except OSError:  # before Linux 5.19
-            self._descriptor = install_filter(self._program(), _NEW_LISTENER)
+            self.descriptor = install_filter(self._program(), _NEW_LISTENER)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
     def has_a_call(self, within: float) -> bool:
         poll = select.poll()
-        poll.register(self._descriptor, select.POLLIN)
+        poll.register(self.descriptor, select.POLLIN)
         return bool(poll.poll(1000 * within))
 
     def answer_one(self, judge: Judge) -> None:
         """Waits for the next call. One that cannot be judged fails."""
         request = bytearray(_REQUEST.size)
         try:
-            fcntl.ioctl(self._descriptor, _RECEIVE, request)
+            fcntl.ioctl(self.descriptor, _RECEIVE, request)
         except (FileNotFoundError, InterruptedError):  # the caller was killed meanwhile
             return
         call = Call(bytes(request), self._kinds)
@@ -233,7 +233,7 @@ class Listener:
         except (OSError, OverflowError, ValueError, struct.error) as error:
             reply = call.number, 0, -(getattr(error, "errno", None) or errno.EFAULT), 0
         with suppress(FileNotFoundError):
-            fcntl.ioctl(self._descriptor, _SEND, struct.pack("=QqiI", *reply))
+            fcntl.ioctl(self.descriptor, _SEND, struct.pack("=QqiI", *reply))
 
     def _give(self, call: Call, file: Path) -> int:
         """Opens it as the call would have opened its own. Returns its descriptor over there."""
@@ -241,7 +241,7 @@ class Listener:
         own = os.open(file, flags & ~(os.O_EXCL | os.O_NOFOLLOW))
         try:
             order = struct.pack("=QIIII", call.number, 0, own, 0, flags & os.O_CLOEXEC)
-            return fcntl.ioctl(self._descriptor, _ADD_DESCRIPTOR, bytearray(order))
+            return fcntl.ioctl(self.descriptor, _ADD_DESCRIPTOR, bytearray(order))
         except OSError:  # before Linux 5.9
             raise OSError(errno.EPERM, "") from None
         finally:

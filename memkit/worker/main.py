@@ -11,18 +11,23 @@ import os
 import random
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+import certifi
 import numpy
 import torch
+import trustme
 
 from memkit.backends.devices import Device
 from memkit.backends.extensions import OPERATOR_LOG
+from memkit.backends.null.device import NullDevice
 from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import OWN_SEED, detach_from_siblings, end_process
 from memkit.compat.compiler import import_compiler
 from memkit.compat.tensors import pytree_logger_name
+from memkit.sandbox.function_guard import Watcher
 from memkit.worker.loop import run_loop
 from memkit.worker.protocol import GRACE_SECONDS, Job
 from memkit.worker.session import Session, process_device
@@ -31,20 +36,30 @@ from memkit.worker.session import Session, process_device
 def prepare(backend: str) -> Device:
     """All that does not depend on the job. It leaves CUDA alone, so the process can still fork."""
     import_compiler()
+    importlib.import_module("cloudpickle")
     if sys.platform == "linux":  # which each function's guard would import again
         importlib.import_module("memkit.sandbox.entering")
+        trustme.CA(), certifi.where()  # each takes ten times as long the first time
+    _seed()  # and so does this
     device = process_device(backend)
-    OPERATOR_LOG.ensure_built()  # here, so that waiting for it takes nothing from a timeout
+    OPERATOR_LOG.load()  # here, so that waiting for it takes nothing from a timeout
     return device
 
 
-def work(device: Device, folder: JobFolder) -> NoReturn:
-    """Runs the job in `folder` and ends the process, whatever threads or exit handlers are left."""
+def work(
+    device: Device,
+    folder: JobFolder,
+    leave: Callable[[], None] | None = None,
+    watcher: Watcher | None = None,
+) -> NoReturn:
+    """Runs the job in `folder` and ends the process, whatever threads or exit handlers are left.
+
+    `leave` says early that all is done, where the process holds nothing that another job needs.
+    """
     try:
-        detach_from_siblings()
         job: Job = read_pickle(folder.job)
         _redirect_output(folder.output, job.timeout)
-        session = Session(job, folder, device)
+        session = Session(job, folder, device, watcher)
         try:
             session.open()
             _start_as_every_job_does(job)
@@ -56,7 +71,7 @@ def work(device: Device, folder: JobFolder) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        end_process(0)
+        end_process(0, leave if isinstance(device, NullDevice) else None)
 
 
 def _redirect_output(path: Path, timeout: float | None) -> None:
@@ -77,14 +92,20 @@ def _redirect_output(path: Path, timeout: float | None) -> None:
 def _start_as_every_job_does(job: Job) -> None:
     os.chdir(job.directory)
     sys.path[:] = job.import_path
-    importlib.invalidate_caches()
-    random.seed(OWN_SEED)
-    numpy.random.seed(OWN_SEED)
-    torch.manual_seed(OWN_SEED)
+    for folder in sys.path:  # the server may have listed one before a module was written there
+        sys.path_importer_cache.pop(folder, None)
+    _seed()
     gc.collect()  # the collector's counts decide when tensors in a cycle are freed
 
 
+def _seed() -> None:
+    random.seed(OWN_SEED)
+    numpy.random.seed(OWN_SEED)
+    torch.manual_seed(OWN_SEED)
+
+
 if __name__ == "__main__":
+    detach_from_siblings()
     job_folder = JobFolder(sys.argv[1])
     prepared = prepare(read_pickle(job_folder.job).backend.name)
     gc.freeze()  # as in the server, so that collections come at the same moments

@@ -16,6 +16,7 @@ import pkgutil
 import queue
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -32,7 +33,7 @@ import psutil
 
 from memkit.common.collector import collector_paused
 from memkit.common.job_folder import JobFolder, read_pickle
-from memkit.common.processes import kill_group, kill_tree
+from memkit.common.processes import detach_from_siblings, kill_group, kill_tree
 from memkit.worker.protocol import GRACE_SECONDS, Job
 from memkit.worker.reports import Ended, Report, Started, encode_report
 
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from memkit.backends.devices import Device
 
 _PARENT_CHECK_SECONDS = 0.5
+_LONGEST_NAME = 64
 
 
 @dataclass
@@ -50,12 +52,34 @@ class Worker:
     timed_out: bool = False
 
 
+@dataclass
+class Fork:
+    """On its line it is told its job, and says that it is done."""
+
+    pid: int
+    line: socket.socket
+
+    def wait(self) -> int:
+        """The kernel takes as long to take a fork apart as a small job does to run."""
+        endings: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def listen() -> None:
+            with self.line, suppress(OSError):
+                if self.line.recv(1):
+                    endings.put(0)
+
+        for watch in (listen, lambda: endings.put(_wait(self.pid))):
+            threading.Thread(target=watch, daemon=True).start()
+        return endings.get()
+
+
 class Server:
     def __init__(self, backend: str, may_fork: bool, root: Path, parent: int) -> None:
         self._root, self._parent = root, psutil.Process(parent)
         self._duties: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._workers: dict[str, Worker] = {}
         self._preloaded: set[str] = set()
+        self._spare: Fork | None = None  # made while nothing runs, so that no job waits for a fork
         # The pipes move out of the way, so that an import that prints cannot write into them.
         self._requests, self._reports = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -77,6 +101,8 @@ class Server:
                     if (duty := self._duties.get(timeout=_PARENT_CHECK_SECONDS)) is None:
                         return
                     duty()
+                if self._device and not (self._spare or self._workers) and self._duties.empty():
+                    self._spare = self._new_fork(is_ahead=True)
         finally:
             for worker in self._workers.values():
                 kill_tree(worker.pid)
@@ -92,7 +118,7 @@ class Server:
         job: Job = read_pickle(folder.job)
         self._preload(job.loop.preloads)
         started = time.monotonic()
-        pid, wait = self._fork_worker(folder) if self._device else _spawn_worker(folder)
+        pid, wait = self._fork_worker(name) if self._device else _spawn_worker(folder)
         deadline = started + (job.timeout or math.inf) + GRACE_SECONDS
         self._workers[name] = Worker(pid, started, deadline)
         self._report(Started(name, pid, "fork" if self._device else "spawn"))
@@ -121,6 +147,7 @@ class Server:
     def _preload(self, wanted: tuple[str, ...]) -> None:
         missing = [each for each in wanted if each not in self._preloaded]
         if missing and self._device:
+            self._drop_spare()
             with _preparing_to_fork():
                 for each in missing:
                     with suppress(ImportError):  # this only saves time
@@ -136,18 +163,41 @@ class Server:
         if _wait(_fork(lambda: os._exit(was_started_before_fork()))):
             self._device = None
 
-    def _fork_worker(self, folder: JobFolder) -> tuple[int, Callable[[], int]]:
+    def _fork_worker(self, name: str) -> tuple[int, Callable[[], int]]:
         """The worker's pid, and a function that waits for its exit code."""
+        fork, self._spare = self._spare or self._new_fork(), None
+        with suppress(OSError):  # if it has been killed, waiting says so
+            fork.line.send(name.encode())
+        return fork.pid, fork.wait
+
+    def _new_fork(self, is_ahead: bool = False) -> Fork:
+        from memkit.sandbox.function_guard import Watcher
         from memkit.worker.main import work
 
         def become_worker() -> None:
             assert self._device is not None
             os.close(self._requests)
             os.close(self._reports)
-            work(self._device, folder)
+            ours.close()
+            detach_from_siblings()
+            watcher = Watcher() if is_ahead else None
+            if name := theirs.recv(_LONGEST_NAME).decode():
+                work(
+                    self._device,
+                    JobFolder(self._root / name),
+                    lambda: theirs.sendall(b"."),
+                    watcher,
+                )
 
-        pid = _fork(become_worker)
-        return pid, partial(_wait, pid)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            return Fork(_fork(become_worker), ours)
+
+    def _drop_spare(self) -> None:
+        if spare := self._spare:
+            os.kill(spare.pid, signal.SIGKILL)
+            self._spare = None
+            spare.wait()
 
 
 @contextmanager

@@ -39,7 +39,7 @@ from memkit.records.attribution import AtOom, package_of
 from memkit.records.case import Built, Case
 from memkit.records.caveats import Caveat, CaveatKind
 from memkit.records.measurement import Observed
-from memkit.sandbox.function_guard import guard_function
+from memkit.sandbox.function_guard import Watcher
 from memkit.sandbox.policy import Policy, allowed_hosts
 from memkit.worker import stalls
 from memkit.worker.changes import Changes
@@ -80,7 +80,10 @@ class Session:
     function, and command.py for a script.
     """
 
-    def __init__(self, job: Job, folder: JobFolder, device: Device) -> None:
+    def __init__(
+        self, job: Job, folder: JobFolder, device: Device, watcher: Watcher | None = None
+    ) -> None:
+        self._watcher = watcher  # if one was made ahead
         self.job, self.device, self._folder = job, device, folder
         self.finished_steps = 0
         self.events = TorchEvents(self.blame_memkit)
@@ -143,7 +146,8 @@ class Session:
         if sys.platform == "linux" and not self._has_guard:
             self._has_guard, on_null = True, self.function_on_null
             policy = Policy(self._folder.path, self._folder.journal, allowed_hosts((), os.environ))
-            guard_function(policy, on_null.checkpoints.since if on_null else None)
+            since = on_null.checkpoints.since if on_null else None
+            (self._watcher or Watcher()).guard(policy, since)
 
     def play_lone_rank(self, objects: ObjectExchange | None = None) -> None:
         """From now on a process group has no other members."""

@@ -4,6 +4,7 @@ It is copied from the wheel, if that was built for this CUDA, and is compiled ot
 `make wheel` runs this module with a folder, to which it adds this CUDA's libraries.
 """
 
+import functools
 import hashlib
 import os
 import platform
@@ -71,6 +72,7 @@ def _is_whole(folder: Path) -> bool:
     return all(is_intact(folder / name) for name in (RUNTIME, NVML, *_ALIASES))
 
 
+@functools.cache
 def _fingerprint(toolchain: Toolchain) -> str:
     """Several machines may share a cache."""
     libc = os.confstr("CS_GNU_LIBC_VERSION") or ""

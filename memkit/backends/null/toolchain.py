@@ -99,8 +99,13 @@ def find_toolchain() -> Toolchain:
             f"torch {torch.version} is not a CUDA build; install the one on PyPI, which needs no "
             "GPU: `pip install --force-reinstall torch`"
         )
-    folders = _include_folders(torch.folder.parent, torch.cuda_major)
-    return Toolchain(torch.cuda, tuple(_find_header(name, folders, torch.cuda) for name in HEADERS))
+    return _toolchain_of(torch.folder.parent, torch.cuda, torch.cuda_major)
+
+
+@functools.cache
+def _toolchain_of(site_packages: Path, cuda: str, major: int) -> Toolchain:
+    folders = _include_folders(site_packages, major)
+    return Toolchain(cuda, tuple(_find_header(name, folders, cuda) for name in HEADERS))
 
 
 @functools.cache

@@ -9,12 +9,12 @@ from memkit.probes.work.calls import Call, operands_in
 from memkit.probes.work.operations import TRITON
 
 EAGER = "eager (matmul and softmax)"
-_NAMES = {pattern: name for each in libraries() for pattern, name in each.attention.items()}
+_NAMES = {re.compile(text): name for each in libraries() for text, name in each.attention.items()}
 
 
 @functools.cache
 def _kernel_of(operator: str) -> str | None:
-    return next((name for text, name in _NAMES.items() if re.fullmatch(text, operator)), None)
+    return next((name for pattern, name in _NAMES.items() if pattern.fullmatch(operator)), None)
 
 
 def _own_name(call: Call, calls: list[Call]) -> str | None:
