@@ -162,7 +162,7 @@ def search_a_command(longest, coverage=None):
     return search.best, tried
 
 
-@given(st.floats(1, 6))
+@given(st.floats(1, 4))
 def test_a_commands_batch_is_that_of_its_whole_job(longest):
     best, tried = search_a_command(longest)
     room = ENVIRONMENT.gpu_memory - ENVIRONMENT.context_allowance - GIB

@@ -129,7 +129,7 @@ class NullDevice(CudaDevice):
         if used and not self.runtime.counter("blocks_seen"):
             raise UnsupportedError(
                 f"the null device cannot follow the allocator of torch {torch.__version__}, so "
-                "values may be stale; use a version that docs/backends.md lists as tested"
+                "values may be stale; use a version that docs/install.md lists as tested"
             )
 
     def unsupported_call(self) -> str | None:

@@ -121,7 +121,7 @@ class Owners:
         found = (
             (p.grad, name) for p, name in trained if p.is_leaf
         )  # torch warns of others' `grad`
-        return self.claim("gradients", [pair for pair in found if pair[0] is not None])
+        return self.claim("gradients", [(grad, name) for grad, name in found if grad is not None])
 
     def _trained(self) -> list[tuple[Tensor, str]]:
         """The modules' parameters, and what an optimizer has besides, such as master weights."""

@@ -108,7 +108,8 @@ def test_the_shortcut_is_loaded_and_takes_calls_past_python(on_null):
         x, calls = torch.empty(2**20, device=device), []
         sys.setprofile(lambda frame, event, _: calls.append((event, frame.f_code.co_name)))
         x.exp()  # unknown, so there is nothing to compute
-        torch.ones(1, device=device)
+        known = torch.ones(1, device=device).mul_(3)  # in place
+        known + 1
         sys.setprofile(None)
         return calls.count(("call", "dispatch"))
 
