@@ -15,6 +15,11 @@ def register_fake_backend() -> None:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
 
+def import_distributed_tensors() -> None:
+    """By their older name too, which torchao uses."""
+    import torch.distributed._tensor  # noqa: F401
+
+
 def rename_backend(group: Any, name: Any, store: Any) -> None:
     """Makes `get_backend(group)` give this name."""
     torch.distributed.distributed_c10d._world.pg_map[group] = name, store

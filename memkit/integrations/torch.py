@@ -12,7 +12,8 @@ from memkit.integrations import (
 )
 
 NO_NVCC = r"CUDA_HOME|nvcc|Error building extension"
-INDUCTOR, DISTRIBUTED_TENSORS = "memkit.compat.compiler:import_inductor", "torch.distributed.tensor"
+INDUCTOR = "memkit.compat.compiler:import_inductor"
+DISTRIBUTED_TENSORS = "memkit.compat.distributed:import_distributed_tensors"
 
 LIBRARY = Library(
     name="torch",

@@ -60,7 +60,11 @@ LIBRARY = Library(
         ),
     ),
     checkpointing={f"{name}_enable": "gradient_checkpointing" for name in _CHECKPOINTING},
-    preloads=(INDUCTOR, DISTRIBUTED_TENSORS),
+    # Not its models, which import torchao if that is installed, and that starts CUDA.
+    preloads=(
+        *(INDUCTOR, DISTRIBUTED_TENSORS, "transformers.models.auto.modeling_auto"),
+        *("transformers.activations", "transformers.generation.utils", "accelerate"),
+    ),
 )
 
 

@@ -162,13 +162,18 @@ class BatchSearch:
             high = min(high, 3 * low)
         if failed is None or low <= reach < self.ceiling:
             floor = high * (1 - min(2 * growth.unused, _MOST_FRAGMENTS))
+            if failed is None and self._runs_left == 1:
+                floor = high  # to have one that does not fit
+            elif failed is None and sum(batch >= floor for batch in self.results) >= 2:
+                floor = high - 2  # it seems to lose nothing to fragments
         elif math.isinf(reach):
             floor = low
         elif growth.explains(self.ceiling, failed):
-            floor = high * (1 - _MOST_FRAGMENTS)
+            failures = sum(batch >= self.ceiling for batch in self.results)
+            floor = high * (1 - _MOST_FRAGMENTS) ** max(failures - 1, 1)
         else:  # a job's longest batch can be many times its first ones
             floor = 0 if self._scouts is Scouts.FIRST_STEPS else high / 2
-        batches = self._split(max(low, min(int(floor), high - 2)), high)
+        batches = self._split(max(low, min(int(floor), high - 1 - (floor < high))), high)
         return [Trial(batch, scouts_first) for batch in batches if low < batch < self.ceiling]
 
     def _split(self, low: int, high: int) -> list[int]:

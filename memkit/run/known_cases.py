@@ -20,7 +20,7 @@ def with_known_traits(loop: Loop, case: Case, assume_steps_alike: bool) -> Loop:
         least = _AFTER_DDP_HAS_REBUILT_ITS_BUCKETS if case.world_size > 1 else 1
         loop = replace(loop, steps_alike_from=max(recipe.steps_alike_from, least))
     if not is_preset:
-        if assume_steps_alike and is_from_hub(case.model):  # a search makes many such runs
+        if is_from_hub(case.model):
             loop = replace(loop, preloads=transformers.LIBRARY.preloads)
         return replace(loop, unless_by_chance=not assume_steps_alike)
     has_grad_scaler = DTYPES[case.dtype].autocast == "float16"  # it reads whether to step

@@ -41,8 +41,6 @@ def _count_memory(session: Session, loop: Loop) -> None:
     device, total = session.device, loop.warmup + loop.steps
     session.start_counting()
     workload = pickle.loads(loop.workload)
-    if session.null and session.job.skip_unused_work and not loop.expects_reads:
-        session.null.skip_unread_values(expects_reads=False)
     step = _set_up(workload, session)
     session.end_set_up()
     if not isinstance(workload, Case):  # which says itself what its steps are

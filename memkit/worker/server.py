@@ -10,6 +10,7 @@ kills every worker.
 from __future__ import annotations
 
 import gc
+import inspect
 import math
 import os
 import pkgutil
@@ -34,6 +35,7 @@ import psutil
 from memkit.common.collector import collector_paused
 from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import detach_from_siblings, kill_group, kill_tree
+from memkit.compat import patches
 from memkit.worker.protocol import GRACE_SECONDS, Job
 from memkit.worker.reports import Ended, Report, Started, encode_report
 
@@ -116,7 +118,7 @@ class Server:
     def _run(self, name: str) -> None:
         folder = JobFolder(self._root / name)
         job: Job = read_pickle(folder.job)
-        self._preload(job.loop.preloads)
+        self._preload(job)
         started = time.monotonic()
         pid, wait = self._fork_worker(name) if self._device else _spawn_worker(folder)
         deadline = started + (job.timeout or math.inf) + GRACE_SECONDS
@@ -144,15 +146,21 @@ class Server:
     def _report(self, report: Report) -> None:
         os.write(self._reports, encode_report(report))
 
-    def _preload(self, wanted: tuple[str, ...]) -> None:
-        missing = [each for each in wanted if each not in self._preloaded]
+    def _preload(self, job: Job) -> None:
+        missing = [each for each in job.loop.preloads if each not in self._preloaded]
         if missing and self._device:
             self._drop_spare()
-            with _preparing_to_fork():
-                for each in missing:
-                    with suppress(ImportError):  # this only saves time
-                        if callable(prepare := pkgutil.resolve_name(each)):
-                            prepare()
+            sys.path[:] = job.import_path
+            try:
+                with _preparing_to_fork(), patches.START_CUDA.apply(_refuse_to_start):
+                    for each in missing:
+                        with suppress(Exception):  # this only saves time
+                            if callable(prepare := pkgutil.resolve_name(each)):
+                                prepare()
+                    # Registering an operator asks this, and the first answer lists all modules.
+                    inspect.getmodule(sys._getframe())
+            except _CudaWasWanted:  # half of a package is imported now
+                self._device = None
             self._preloaded.update(missing)
             self._spawn_if_cuda_has_started()
 
@@ -198,6 +206,15 @@ class Server:
             os.kill(spare.pid, signal.SIGKILL)
             self._spare = None
             spare.wait()
+
+
+class _CudaWasWanted(BaseException):
+    """No library catches this."""
+
+
+def _refuse_to_start(*_: object) -> None:
+    """The server has no card to play, and the null device would abort."""
+    raise _CudaWasWanted
 
 
 @contextmanager

@@ -161,3 +161,11 @@ def test_preloads_change_no_figure_and_reach_no_other_workload(null):
     preloaded = [ok(r).phase_peaks for r in memkit.sweep(cases, backend="null")]
     plain = memkit.sweep(map(as_a_function, cases), backend="null")
     assert [(r.phase_peaks, r.metrics) for r in plain] == [(p, {"clean": 1}) for p in preloaded]
+
+
+def test_a_preload_that_would_start_cuda_costs_only_time(null, tmp_path, monkeypatch):
+    (tmp_path / "eager.py").write_text("import torch\ntorch.cuda.get_device_name()")
+    monkeypatch.setenv("ANOTHER_SERVER", "1")
+    loop = Loop(pickle_workload(Case(MODEL)), warmup=0, steps=1, preloads=("eager",))
+    result = run_job(Job(loop, null, import_path=(str(tmp_path), *sys.path)))
+    assert (result.status, result.start_method) == ("ok", "spawn")
