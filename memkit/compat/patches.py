@@ -19,6 +19,7 @@ RESET_PEAKS = Patch(
     "torch._C._cuda_resetPeakMemoryStats",
     "torch._C._accelerator_resetPeakStats",
 )
+HAS_CUDA = Patch("answers an import in the server without starting CUDA", "torch.cuda.is_available")
 START_CUDA = Patch("keeps an import in the server from starting CUDA", "torch._C._cuda_init")
 RECORD_HISTORY = Patch(
     "notices a workload that records the allocator's history itself",

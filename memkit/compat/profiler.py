@@ -40,7 +40,7 @@ def stop_recording_cpu_memory() -> list[int]:
     """Bytes allocated (positive) and freed (negative) since the start, in order."""
     torch._C._autograd._enable_record_function(True)
     threads: Any = torch._C._autograd._disable_profiler_legacy()  # its type stubs are out of date
-    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    events = [event for thread in threads for event in thread]
     if len(threads) > 1:
         events.sort(key=lambda event: event.start_us())
-    return [event.cpu_memory_usage() for event in events]
+    return [change for event in events if (change := event.cpu_memory_usage())]

@@ -5,4 +5,6 @@ from memkit.integrations import (
 )
 from memkit.integrations.torch import DISTRIBUTED_TENSORS, INDUCTOR
 
-LIBRARY = Library(name="torchao", tested="0.18", preloads=(INDUCTOR, DISTRIBUTED_TENSORS))
+LIBRARY = Library(
+    name="torchao", tested="0.18", preloads=(INDUCTOR, DISTRIBUTED_TENSORS, "torchao")
+)

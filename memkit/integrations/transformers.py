@@ -60,10 +60,10 @@ LIBRARY = Library(
         ),
     ),
     checkpointing={f"{name}_enable": "gradient_checkpointing" for name in _CHECKPOINTING},
-    # Not its models, which import torchao if that is installed, and that starts CUDA.
+    # Not its models, which import a part of torchao that starts CUDA.
     preloads=(
         *(INDUCTOR, DISTRIBUTED_TENSORS, "transformers.models.auto.modeling_auto"),
-        *("transformers.activations", "transformers.generation.utils", "accelerate"),
+        *("transformers.activations", "transformers.generation.utils", "accelerate", "torchao"),
     ),
 )
 

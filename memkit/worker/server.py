@@ -152,7 +152,7 @@ class Server:
             self._drop_spare()
             sys.path[:] = job.import_path
             try:
-                with _preparing_to_fork(), patches.START_CUDA.apply(_refuse_to_start):
+                with _preparing_to_fork(), _without_starting_cuda():
                     for each in missing:
                         with suppress(Exception):  # this only saves time
                             if callable(prepare := pkgutil.resolve_name(each)):
@@ -212,9 +212,15 @@ class _CudaWasWanted(BaseException):
     """No library catches this."""
 
 
-def _refuse_to_start(*_: object) -> None:
-    """The server has no card to play, and the null device would abort."""
-    raise _CudaWasWanted
+@contextmanager
+def _without_starting_cuda() -> Iterator[None]:
+    """Only the null device has preloads. It has no card to play yet, and would abort."""
+
+    def refuse(*_: object) -> None:
+        raise _CudaWasWanted
+
+    with patches.START_CUDA.apply(refuse), patches.HAS_CUDA.apply(lambda _: True):
+        yield
 
 
 @contextmanager
