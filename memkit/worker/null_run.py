@@ -9,6 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from memkit.backends.null.device import NullDevice
+from memkit.backends.null.host_optimizers import (
+    has_offloaded_gradients,
+    skip_arithmetic_of_host_optimizers,
+)
 from memkit.backends.null.host_weights import HostWeights
 from memkit.backends.null.runtime import provide_cards, take_the_cards
 from memkit.common.job_folder import JobFolder
@@ -68,6 +72,8 @@ class CommandOnNull:
         self._has_skipped_a_file = self._has_made_up_weights = False
         self._mapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._host = None if real_weights else HostWeights(device.runtime, events, self._note_zeros)
+        if not real_weights:
+            skip_arithmetic_of_host_optimizers(events, has_offloaded_gradients)
         self._log.on_stand_in_file = self.note_unread_file
         self._log.on_download = self._note_weights
         patches.ZIP_CHECKSUMS.apply(self._wants_checksums)

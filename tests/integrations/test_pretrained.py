@@ -206,3 +206,28 @@ def test_a_spill_to_the_cpu_does_not_fit(run):
     assert (done.returncode, result["verdict"]) == (1, "does-not-fit")
     assert "does not fit on t4 (14.58 GiB): the loader spilled" in " ".join(done.stderr.split())
     assert 25 * GIB - result["peak_allocated"] < result["peak_host_tensors"]
+
+
+OFFLOADED = """
+import psutil, torch
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+torch.distributed.init_process_group("nccl")
+with torch.device("meta"):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, bias=False) for _ in range(8)))
+for part in (*model, model):
+    fully_shard(part, offload_policy=CPUOffloadPolicy())
+optimizer = torch.optim.AdamW(model.to_empty(device="cpu").parameters())
+before = psutil.Process().memory_info().rss
+for _ in range(2):
+    model(torch.ones(1, 8192, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print((psutil.Process().memory_info().rss - before) >> 28)
+"""
+
+
+def test_an_offloaded_optimizer_takes_no_ram_and_its_state_is_counted(run):
+    done, result = run(OFFLOADED, "--gpu=l4", "--world-size=4", "--ranks=0")
+    assert done.stdout == "0\n", done.stderr
+    # The shard's weights, gradients and two moments, and three temporaries of a layer.
+    assert result["peak_host_tensors"] // MIB == 4 * 512 + 3 * 64

@@ -13,26 +13,42 @@ from torch import Tensor, nn
 
 from memkit.backends.null.host_weights import LARGE_BYTES
 from memkit.compat import dispatcher
+from memkit.compat.compiler import is_under_compiler
 from memkit.probes.events import (
     Events,
     UpdateEnded,
     UpdateStarted,
 )
+from memkit.probes.storages import plain_tensors
 
 
-def skip_arithmetic_of_host_optimizers(events: Events) -> None:
+def has_offloaded_gradients(optimizer: Any) -> bool:
+    """A large gradient in pinned memory has come from the card."""
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    gradients = (weight.grad for weight in weights if weight.is_cpu and weight.grad is not None)
+    parts = (part for gradient in gradients for part in plain_tensors(gradient))
+    return any(part.nbytes >= LARGE_BYTES and part.is_pinned() for part in parts)
+
+
+def skip_arithmetic_of_host_optimizers(
+    events: Events, is_on_host: Callable[[Any], bool] = lambda optimizer: True
+) -> None:
     during_steps = ExitStack()
 
-    def before(_: UpdateStarted) -> None:
-        during_steps.enter_context(_AllocatesOnly())  # type: ignore[no-untyped-call]
+    def before(event: UpdateStarted) -> None:
+        # A closure runs forward and backward, whose memory a dispatch mode would change.
+        if is_on_host(event.optimizer) and not (event.has_closure or is_under_compiler()):
+            during_steps.enter_context(_AllocatesOnly())  # type: ignore[no-untyped-call]
 
     events.subscribe({UpdateStarted: before, UpdateEnded: lambda _: during_steps.close()})
 
 
 class _AllocatesOnly(dispatcher.Mode):
     def __torch_dispatch__(
-        self, operator: dispatcher.Operator, types: object, args: Any = (), kwargs: Any = None
+        self, operator: dispatcher.Operator, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes here again with its shards
         kwargs = kwargs or {}
         if not _computes_on_large_host_tensors(operator, args, kwargs):
             return operator(*args, **kwargs)
