@@ -24,7 +24,7 @@ void *null_find_in_cudnn(const char *name) {
 }
 
 /* NVIDIA's headers do not list these keys; they are those of a description that cuDNN writes. The
- * clock rates are an A100's, as they hardly move a workspace. */
+ * clock rates and the bus are an A100's, as they hardly move a workspace. */
 static descriptor describe_card(void) {
     const struct profile *p = null_profile();
     char json[1024];
@@ -37,7 +37,7 @@ static descriptor describe_card(void) {
         "\"maxRegistersPerSM\":65536,\"regsPerBlock\":65536,\"warpSize\":32,"
         "\"maxThreadsPerBlock\":1024,\"maxBlockSize\":[1024,1024,64],"
         "\"maxGridSize\":[2147483647,65535,65535],\"supportCoopLaunch\":1,"
-        "\"smClockRateKHz\":1410000,\"memClockRateKHz\":1593000,"
+        "\"smClockRateKHz\":1410000,\"memClockRateKHz\":1593000,\"memoryBusWidth\":5120,"
         "\"cudaDeviceId\":0,\"pciDeviceId\":0,\"isTccDriver\":0}",
         p->name, p->capability * 10, CUDART_VERSION, p->memory, p->l2_cache, p->multiprocessors,
         p->threads_per_multiprocessor, p->blocks_per_multiprocessor, p->shared_per_block,
