@@ -38,7 +38,7 @@ def flush_output() -> None:
             stream.flush()
 
 
-def end_process(status: int, last: Callable[[], None] | None = None) -> NoReturn:
+def end_process(status: int, last: Callable[[], object] | None = None) -> NoReturn:
     """Ends this process and its descendants now. No exit handler runs."""
     flush_output()
     with suppress(psutil.Error, OSError):

@@ -47,7 +47,7 @@ class BatchSearch:
         self.results: dict[int, Measurement] = {}
         self._scouted: dict[int, Measurement] = {}
         self._ended: dict[Trial, int] = {}  # with the runs that each took
-        self._runs_left = MOST_RUNS
+        self._runs_left, self._rounds_with_a_failure = MOST_RUNS, 0
         self._round = [Trial(least, scouts is not Scouts.NONE)]
 
     @property
@@ -94,15 +94,16 @@ class BatchSearch:
         return batch > self.ceiling
 
     def note(self, trial: Trial, result: Measurement, runs: int = 1) -> None:
-        counts = not trial.is_scout or (
-            self._scouts is Scouts.FIRST_STEPS and not result.has_fitted
-        )
-        (self.results if counts else self._scouted)[trial.batch] = result
+        ends_the_job = self._scouts is Scouts.FIRST_STEPS and not result.has_fitted
+        is_a_hint = trial.is_scout and not ends_the_job
+        (self._scouted if is_a_hint else self.results)[trial.batch] = result
         self._ended[trial] = runs
-        if not self.wanted():
-            for each in self._round:
-                self._runs_left -= 1 if self.rules_out(each.batch) else self._ended[each]
-            self._round = self._next_round()
+        if self.wanted():
+            return
+        for each in self._round:  # a moot one counts alike, whether or not it had the time to end
+            self._runs_left -= 1 if self.rules_out(each.batch) else self._ended[each]
+        self._rounds_with_a_failure += any(each.batch == self.ceiling for each in self._round)
+        self._round = self._next_round()
 
     def _fits(self, result: Measurement) -> bool:
         """A job may have no end. Then a note says how much of it ran."""
@@ -141,40 +142,50 @@ class BatchSearch:
             return [Trial(min(2 * low, (low + self.ceiling) // 2) or self._least)]
         low, failed = max(low, self._least - 1), self.results.get(self.ceiling)
         reach = growth.reach()
-        if not all(
-            map(self._fits, self._scouted.values())
-        ):  # the script will fail about where its Case did
-            reach = min(reach, max(self._scouted))
-        if math.isinf(reach) and failed is None:
-            # Far enough for activations to outweigh the rest, in each phase.
+        if not all(map(self._fits, self._scouted.values())):
+            reach = min(reach, max(self._scouted))  # a script fails about where its Case does
+        if math.isinf(reach) and (trial := self._for_a_slope(growth, low, failed)):
+            return [trial]
+        if failed is None or low <= reach < self.ceiling:
+            batches = self._below_reach(growth, low, reach, has_failed=failed is not None)
+        else:
+            floor = self._floor_after(failed, growth) if math.isfinite(reach) else low
+            batches = self._split(max(low, min(floor, self.ceiling - 2)), self.ceiling)
+        allowed = dict.fromkeys(min(batch, self.ceiling - 1) for batch in batches)
+        return [Trial(batch, scouts_first) for batch in allowed]
+
+    def _for_a_slope(self, growth: Growth, low: int, failed: Measurement | None) -> Trial | None:
+        """Far enough for activations to outweigh the rest in each phase, or else one that fits."""
+        if failed is None:
             last = max(self._scouted | self.results)
             leap = min(max(2 * growth.reach_in_proportion(), 2 * last), last * _LONGEST_LEAP)
-            if (batch := int(min(leap, self.most))) > last:
-                return [Trial(batch, self._scouts is not Scouts.NONE)]
-        elif math.isinf(reach):
-            safe = int((1 - _MOST_FRAGMENTS) * growth.reach_in_proportion())
-            if low < safe < self.ceiling:
-                return [Trial(safe, scouts_first)]
-        high = int(min(self.ceiling, reach + 1 if reach >= low else math.inf))
-        if failed is None and high > (farthest := max(low, self._least) * _LONGEST_LEAP):
-            high = farthest
-        elif failed is None and reach < low:  # it has taken less, as with a leaner engine
-            high = min(high, 3 * low)
-        if failed is None or low <= reach < self.ceiling:
-            floor = high * (1 - min(2 * growth.unused, _MOST_FRAGMENTS))
-            if failed is None and self._runs_left == 1:
-                floor = high  # to have one that does not fit
-            elif failed is None and sum(batch >= floor for batch in self.results) >= 2:
-                floor = high - 2  # it seems to lose nothing to fragments
-        elif math.isinf(reach):
-            floor = low
-        elif growth.explains(self.ceiling, failed):
-            failures = sum(batch >= self.ceiling for batch in self.results)
-            floor = high * (1 - _MOST_FRAGMENTS) ** max(failures - 1, 1)
-        else:  # a job's longest batch can be many times its first ones
-            floor = 0 if self._scouts is Scouts.FIRST_STEPS else high / 2
-        batches = self._split(max(low, min(int(floor), high - 1 - (floor < high))), high)
-        return [Trial(batch, scouts_first) for batch in batches if low < batch < self.ceiling]
+            batch = int(min(leap, self.most))
+            return Trial(batch, self._scouts is not Scouts.NONE) if batch > last else None
+        safe = int((1 - _MOST_FRAGMENTS) * growth.reach_in_proportion())
+        return Trial(safe) if low < safe < self.ceiling else None
+
+    def _below_reach(self, growth: Growth, low: int, reach: float, has_failed: bool) -> list[int]:
+        """While no failure says more than the lines do."""
+        if reach < low:  # it has taken less than they say, as with a leaner engine
+            return [2 * low]
+        if reach > (farthest := max(low, self._least) * _LONGEST_LEAP):
+            return [farthest]
+        high = int(reach) + 1
+        floor = int(high * (1 - min(2 * growth.unused, _MOST_FRAGMENTS)))
+        if not has_failed and self._runs_left == 1:
+            return [high]  # to have one that does not fit
+        is_too_wide = high - low > 2**self._runs_left
+        if is_too_wide and not has_failed and sum(batch >= floor for batch in self.results) >= 2:
+            floor = high  # it seems to lose nothing to fragments
+        return self._split(max(low, min(floor, high - 2)), high)
+
+    def _floor_after(self, failed: Measurement, growth: Growth) -> int:
+        """A batch that is likely to fit, below one that the lines said would."""
+        if growth.explains(self.ceiling, failed):
+            times = max(self._rounds_with_a_failure - 1, 1)
+            return int(self.ceiling * (1 - _MOST_FRAGMENTS) ** times)
+        # A job's longest batch can be many times its first ones.
+        return 0 if self._scouts is Scouts.FIRST_STEPS else self.ceiling // 2
 
     def _split(self, low: int, high: int) -> list[int]:
         """In three, for two cores, if the runs suffice for that. `high` may not have run yet."""

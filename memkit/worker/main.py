@@ -49,13 +49,14 @@ def prepare(backend: str) -> Device:
 def work(
     device: Device,
     folder: JobFolder,
-    leave: Callable[[], None] | None = None,
+    leave: Callable[[], object] | None = None,
     watcher: Watcher | None = None,
 ) -> NoReturn:
     """Runs the job in `folder` and ends the process, whatever threads or exit handlers are left.
 
     `leave` says early that all is done, where the process holds nothing that another job needs.
     """
+    worker = os.getpid()  # a fork that the workload lets run on ends here too
     try:
         job: Job = read_pickle(folder.job)
         _redirect_output(folder.output, job.timeout)
@@ -71,7 +72,7 @@ def work(
     except BaseException:
         traceback.print_exc()
     finally:
-        end_process(0, leave if isinstance(device, NullDevice) else None)
+        end_process(0, leave if isinstance(device, NullDevice) and os.getpid() == worker else None)
 
 
 def _redirect_output(path: Path, timeout: float | None) -> None:

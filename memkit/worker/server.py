@@ -173,6 +173,8 @@ class Server:
 
     def _fork_worker(self, name: str) -> tuple[int, Callable[[], int]]:
         """The worker's pid, and a function that waits for its exit code."""
+        if self._spare and psutil.Process(self._spare.pid).status() == psutil.STATUS_ZOMBIE:
+            self._drop_spare()
         fork, self._spare = self._spare or self._new_fork(), None
         with suppress(OSError):  # if it has been killed, waiting says so
             fork.line.send(name.encode())
@@ -190,12 +192,8 @@ class Server:
             detach_from_siblings()
             watcher = Watcher() if is_ahead else None
             if name := theirs.recv(_LONGEST_NAME).decode():
-                work(
-                    self._device,
-                    JobFolder(self._root / name),
-                    lambda: theirs.sendall(b"."),
-                    watcher,
-                )
+                say_done = partial(theirs.send, b".")
+                work(self._device, JobFolder(self._root / name), say_done, watcher)
 
         ours, theirs = socket.socketpair()
         with theirs:

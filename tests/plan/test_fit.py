@@ -11,7 +11,7 @@ from memkit import Case
 from memkit.catalog.gpus import find_gpu
 from memkit.cli import main
 from memkit.models import Transformer
-from memkit.plan.batches import BatchSearch
+from memkit.plan.batches import BatchSearch, Scouts
 from memkit.plan.candidates import candidates
 from memkit.plan.facts import ModelFacts
 from memkit.plan.snippets import code_for
@@ -43,6 +43,18 @@ def test_eight_runs_end_on_the_boundary_or_just_below_a_large_one(fixed, each, l
     found, boundary = search(fixed, each, lost)
     assert boundary - boundary // 50 <= found.best <= boundary < found.ceiling
     assert len(found.results) <= 8
+
+
+@given(st.integers(1, 9), st.integers(0, 3000), st.sampled_from(Scouts), st.randoms())
+def test_it_ends_at_a_failure_or_at_its_limit_however_memory_grows(least, span, scouts, random):
+    found, power = BatchSearch(least, least + span, scouts=scouts), random.uniform(0.5, 2)
+    for _ in range(40):
+        for trial in found.wanted()[:1]:
+            peak = int((GIB + 4 * MIB * trial.batch**power) * random.uniform(1, 1.05))
+            ran = result(peak_allocated=peak, peak_reserved=peak, phase_peaks=PhasePeaks(0, peak))
+            found.note(trial, ran if peak < ROOM else result(status="oom"))
+    assert not found.wanted() and found.results[found.best].has_fitted
+    assert found.ceiling <= max(found.best + 1, 1.05 * found.best)
 
 
 def test_candidates_start_from_the_case_and_keep_to_the_constraints():

@@ -168,3 +168,14 @@ def test_a_full_temporary_folder_is_named(monkeypatch):
     monkeypatch.setattr("memkit.run.launch.fork.write_pickle", no_room)
     result = memkit.measure(fine, backend="cpu")
     assert result.status == "error" and "is full" in result.message and "TMPDIR" in result.message
+
+
+def test_a_fork_that_runs_on_does_not_end_its_parents_job(null):
+    def workload(device):
+        if os.fork() == 0:
+            raise SystemExit
+        os.wait()
+        time.sleep(0.2)
+        return lambda: {"done": 1}
+
+    assert memkit.measure(workload, backend="null").metrics == {"done": 1}
