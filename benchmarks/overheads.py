@@ -15,6 +15,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -269,12 +270,21 @@ def watched(words, folder):
         return output.read(), time.perf_counter() - start, samples
 
 
-def sharded_70b(folder):
-    """Start-up included."""
+def one_rank_of_70b(folder):
     ranks = "world_size=64, parallelism='fsdp2'"
     case = f"Case({llama(folder, '70B')!r}, dtype='bf16', seq=2048, checkpointing=True, {ranks})"
     code = f"from memkit import Case, measure; r = measure({case}, gpu='h100', warmup=1, steps=2)"
-    code += "; print(r.peak_allocated)"
+    return f"{code}; assert r.status == 'ok', r.message; print(r.peak_allocated)"
+
+
+def plan_for_8b(folder):
+    case = f"Case({llama(folder, '8B')!r}, seq=2048)"
+    return f"from memkit import Case, fit; print([a.runs for a in fit({case}, 'rtx4090')])"
+
+
+def sharded_70b(folder):
+    """Start-up included."""
+    code = one_rank_of_70b(folder)
     output, taken, rss = watched([sys.executable, "-c", code], folder)
     peak = memkit.format_bytes(int(output.split()[-1]))
     figures = f"{taken:.0f} s, {memkit.format_bytes(max(rss))} of RAM"
@@ -319,10 +329,36 @@ def whole_job(folder):
 
 
 def planning(folder):
-    start = time.perf_counter()
-    plan = memkit.fit(memkit.Case(llama(folder, "8B"), seq=2048), "rtx4090", progress=False)
-    figures = f"{time.perf_counter() - start:.0f} s, runs: {[found.runs for found in plan]}"
+    output, taken, _ = watched([sys.executable, "-c", plan_for_8b(folder)], folder)
+    figures = f"{taken:.0f} s, runs: {output.splitlines()[-1]}"
     return ["fit: Llama 8B on rtx4090, 2048 tokens", figures, "-"]
+
+
+def writing_a_script(folder):
+    """It downloads that model's config."""
+
+    def write():
+        (script := folder / "go.py").unlink(missing_ok=True)
+        model = "--model=distilbert/distilgpt2"
+        return command("-m", "memkit", "fit", model, "--gpu=4090", "--script", script)
+
+    writing, importing = alternate(write, partial(command, "-c", "import torch"), 3)
+    figures = f"{writing:.1f} s / {importing:.2f} s"
+    return ["fit --script for distilgpt2 / import torch", figures, f"{writing / importing:.1f}x"]
+
+
+def first_run(folder):
+    """The first script of docs/scripts.md."""
+    page = Path(__file__).parents[1].joinpath("docs/scripts.md").read_text("utf-8")
+    (script := folder / "train.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
+    warm = partial(command, "-m", "memkit", "run", "--gpu=rtx4090", "--steps=3", script)
+
+    def cold():
+        with mock.patch.dict(os.environ, MEMKIT_CACHE_DIR=tempfile.mkdtemp(dir=folder)):
+            return warm()
+
+    first, later = alternate(cold, warm, 3)
+    return ["a first run / a later one", f"{first:.1f} s / {later:.1f} s", f"{first / later:.1f}x"]
 
 
 def main(names, folder):
@@ -339,6 +375,8 @@ def main(names, folder):
         "compare": lambda: [comparing(folder)],
         "predict": lambda: [predictor(folder)],
         "fit": lambda: [planning(folder)],
+        "script": lambda: [writing_a_script(folder)],
+        "first": lambda: [first_run(folder)],
         # Last, since without a GPU it turns this process's environment into a null device's.
         "steps": lambda: [timed_steps("cpu", small, "cpu"), timed_cuda_steps()],
     }
