@@ -118,19 +118,19 @@ def _compile_libraries(toolchain: Toolchain, folder: Path) -> None:
     command += ["-fexceptions"]  # torch's own pass through csrc/host.c
     command += [f"-I{path}" for path in (SOURCES, *toolchain.include_folders)]
     folder.mkdir(parents=True)
-    generated = folder / "stubs.c"
-    with announced("the null device"):
+    with announced("the null device"), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        generated = Path(scratch, "stubs.c")
         generated.write_text(stubs.generate_stubs(toolchain.headers))
+        # Optimising these thousands of one-liners would take a third of the time.
+        _compile([*command, "-O0", "-c", generated], compiled := generated.with_suffix(".o"))
         nvml = [SOURCES / "nvml.c", SOURCES / "linked.c"]
-        runtime = [*sorted(set(SOURCES.glob("*.c")) - set(nvml)), generated]
-        _compile(command, runtime, folder / RUNTIME, soname="libcuda.so.1")
-        _compile(command, nvml, folder / NVML, soname="libnvidia-ml.so.1")
-    generated.unlink()
+        runtime = [*sorted(set(SOURCES.glob("*.c")) - set(nvml)), compiled]
+        _compile([*command, *runtime, "-Wl,-soname,libcuda.so.1", "-ldl"], folder / RUNTIME)
+        _compile([*command, *nvml, "-Wl,-soname,libnvidia-ml.so.1", "-ldl"], folder / NVML)
 
 
-def _compile(command: list[str], sources: list[Path], output: Path, soname: str) -> None:
-    arguments = [*map(str, sources), f"-Wl,-soname,{soname}", "-o", str(output), "-ldl"]
-    done = run_compiler([*command, *arguments], output.parent)
+def _compile(command: list[str | Path], output: Path) -> None:
+    done = run_compiler([*map(str, command), "-o", str(output)], output.parent)
     if done.returncode or not output.is_file():
         raise BackendUnavailableError(
             f"the C compiler {command[0]!r} could not build the null device (it needs the C "

@@ -32,7 +32,7 @@ def test_concurrent_first_uses_compile_once_and_share_the_result(cache, tmp_path
         subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) for _ in range(4)
     ]
     assert {start.communicate()[0].strip() for start in starts} == {str(ensure_built())}
-    assert (tmp_path / "runs").read_text().count("run") == 2  # the runtime and NVML
+    assert (tmp_path / "runs").read_text().count("run") == 3  # the stubs, the runtime and NVML
 
 
 @pytest.mark.slow
