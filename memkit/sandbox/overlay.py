@@ -96,11 +96,12 @@ class Overlays:
             _adopt_foreign_files(tree, project, layer / "changes")
         _mount_overlay(tree, layer, real)
         self.trees[tree] = real
-        self._policy.note(Overlaid(tree, self._storage / number / "changes"))
         for path, handle in sorted(self._mounts.items()):  # the new mount has hidden these
             if tree in path.parents:
                 _mount(handle, path, None, _BIND | _RECURSIVE)
         self._mounts[tree] = _handle(tree)
+        # Only now: the journal may be in this tree, and the overlay would have taken the line.
+        self._policy.note(Overlaid(tree, self._storage / number / "changes"))
 
 
 def _is_foreign(status: os.stat_result) -> bool:

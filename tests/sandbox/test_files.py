@@ -182,3 +182,10 @@ def test_no_other_run_clears_the_files_of_a_command_that_is_still_supervised(tmp
         assert journal.exists()
     holding_back.clear_killed_runs()
     assert not journal.exists()
+
+
+def test_writes_are_reported_also_in_the_tree_that_holds_memkits_cache(project, monkeypatch):
+    monkeypatch.setenv("MEMKIT_CACHE_DIR", str(project.parent / "cache"))
+    monkeypatch.setenv("CXX", "")
+    _, report = finish(project, *RUN, "sh", "-c", "echo made up > log.txt")
+    assert "what the command wrote was held back: log.txt" in report

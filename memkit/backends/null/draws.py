@@ -28,8 +28,14 @@ class DrawSkipper:
         self._jump_of = functools.cache(self._plan_jump)
 
     def skip(self, draw: Draw, tensor: Tensor, generator: torch.Generator | None) -> None:
+        self._runtime.enter_own_work(1)  # its CPU tensors are not the workload's
+        try:
+            self._skip(draw, tensor, generator or torch.default_generator)
+        finally:
+            self._runtime.enter_own_work(-1)
+
+    def _skip(self, draw: Draw, tensor: Tensor, generator: torch.Generator) -> None:
         """Jumps over whole blocks of elements, and lets torch draw the last few."""
-        generator = generator or torch.default_generator
         trial = torch.Generator()
         draw(_like(tensor, _SAMPLE), trial)
         words_each = generators.words_taken(trial) // _SAMPLE
