@@ -14,8 +14,8 @@ STACKS := 3.11-2.9.1 3.13-2.16.0
 # What `make stacks` runs on them: all that reaches into torch, without the slowest.
 ON_STACKS := tests/backends tests/compat tests/probes tests/worker tests/distributed tests/run \
 	tests/techniques tests/optim tests/workloads
-# These have CUDA 12.8 and 13.0.
-WHEEL_STACKS := 3.11-2.9.1 3.11-2.14.1
+# These have CUDA 12.8, 13.0 and 13.2.
+WHEEL_STACKS := 3.11-2.9.1 3.11-2.14.1 3.11-2.16.0
 
 # The cases that CI gates.
 QUICK := (test_optimizer and bf16 and (adamw-fused or sgd)) or gpt-tiny or (test_saved and GELU)
