@@ -20,6 +20,7 @@ def no_gpu(monkeypatch):
 def no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("MEMKIT_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("CXX", "")
 
 
 @pytest.mark.slow

@@ -206,6 +206,7 @@ def test_a_limit_never_falls_back_to_the_cpu_unasked(run_pytest, tmp_path):
     (tmp_path / "test_it.py").write_text(SMALL)
     no_gpu = {
         "CC": "no-such-compiler",
+        "CXX": "",
         "MEMKIT_CACHE_DIR": str(tmp_path),
         "CUDA_VISIBLE_DEVICES": "",
     }

@@ -130,7 +130,7 @@ def test_no_kill_changes_or_adds_a_file(kernel, project):
 
 
 def test_the_next_command_clears_what_a_kill_of_every_process_has_left(null, project, tmp_path):
-    before, cache = contents(project), {"MEMKIT_CACHE_DIR": str(tmp_path / "cache")}
+    before, cache = contents(project), {"MEMKIT_CACHE_DIR": str(tmp_path / "cache"), "CXX": ""}
     words = *RUN[:-1], "--backend=cpu", "--steps=1", "sh", "-c", f"{HARM} echo written; sleep 60"
     running = start(project, *without("namespaces"), *words, variables=cache)
     assert running.stdout.readline() == "written\n"
