@@ -14,8 +14,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from memkit.backends.installed import installed_torch
-from memkit.backends.null.toolchain import announced, run_compiler, say
+from memkit.backends.null.toolchain import announced, run_compiler
 from memkit.common.cache import cache_root, is_intact, write_checksum
+from memkit.common.words import say
 from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 _started: dict[Path, threading.Thread] = {}

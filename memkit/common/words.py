@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
@@ -60,3 +61,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    """A line of progress. It is written whole, from any thread."""
+    print(f"memkit: {text}\n", end="", file=sys.stderr, flush=True)

@@ -226,9 +226,10 @@ def _check_as_nccl(contiguous: list[Tensor], tensors: list[Tensor], op: Any) -> 
         raise TypeError(f"Input tensor data type is not supported for NCCL process group: {dtype}")
     if any(tensor.dtype != dtype for tensor in tensors):
         raise TypeError("the tensors of a collective must have the same type")
-    if op is not None and reduction_of(op) in _BITWISE:
-        raise ValueError(f"Cannot use ReduceOp.{_BITWISE[reduction_of(op)]} with NCCL")
-    if op is not None and reduction_of(op) == dist.ReduceOp.AVG.value and dtype == torch.bool:
+    reduction = None if op is None else reduction_of(op)
+    if reduction in _BITWISE:
+        raise ValueError(f"Cannot use ReduceOp.{_BITWISE[reduction]} with NCCL")
+    if reduction == dist.ReduceOp.AVG.value and dtype == torch.bool:
         raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
 
 

@@ -1,7 +1,6 @@
 """`fit`."""
 
 import math
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any, Literal
 
 from memkit.backends.selection import on_null
 from memkit.catalog.gpus import DEFAULT_GPU, LARGEST_MEMORY
+from memkit.common import words
 from memkit.common.errors import WorkloadError, check_count
 from memkit.plan import scripts, subjects
 from memkit.plan.answers import answer_of, case_at, notes_on
@@ -78,11 +78,16 @@ def fit(
     )
     whole = schedule
     if isinstance(target, Command):
-        whole = replace(schedule, warmup=0 if steps else 1, steps=steps)
-        whole = replace(whole, checks_other_ranks=True, tries_extensions=True)
+        whole = replace(
+            schedule,
+            warmup=0 if steps else 1,
+            steps=steps,
+            checks_other_ranks=True,
+            tries_extensions=True,
+        )
     elif file:
         whole = replace(schedule, warmup=1, steps=None)  # to its end, where it saves
-    say = _say if progress else None
+    say = words.say if progress else None
     with tempfile.TemporaryDirectory(prefix="memkit-") as folder:
         if isinstance(target, Case):
             case = replace(target, batch=scale.batch, seq=seq or target.seq)
@@ -257,10 +262,6 @@ def _slowness(answer: Fit, sort: str | None) -> float:
     if speed and sort == "speed":
         return -speed
     return answer.measurement.estimated_job_seconds or math.inf
-
-
-def _say(text: str) -> None:
-    print(f"memkit: {text}", file=sys.stderr, flush=True)
 
 
 def _keep_quiet(text: str) -> None:

@@ -94,7 +94,7 @@ def _build(toolchain: Toolchain, folder: Path) -> None:
     """Builds beside `folder` and renames, so that no process ever loads half a library."""
     with tempfile.TemporaryDirectory(prefix="building-", dir=folder.parent) as scratch:
         staged = Path(scratch, "lib")
-        if (prebuilt := PREBUILT / _name_in_a_wheel(toolchain)).is_dir():
+        if PREBUILT.exists() and (prebuilt := PREBUILT / _name_in_a_wheel(toolchain)).is_dir():
             staged.mkdir()
             for name in (RUNTIME, NVML):
                 shutil.copyfile(prebuilt / name, staged / name)

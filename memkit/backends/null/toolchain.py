@@ -15,6 +15,7 @@ from pathlib import Path
 
 from memkit.backends.installed import installed_torch
 from memkit.common.errors import BackendUnavailableError
+from memkit.common.words import say
 from memkit.common.writing import raise_if_disk_is_full
 
 HEADERS = (
@@ -69,10 +70,6 @@ def announced(what: str) -> Iterator[None]:
     say(f"compiling {what} for this torch, once")
     yield
     say(f"compiled {what} in {time.monotonic() - start:.0f} s")
-
-
-def say(text: str) -> None:
-    print(f"memkit: {text}\n", end="", file=sys.stderr, flush=True)  # whole, from any thread
 
 
 def run_compiler(command: list[str], scratch: Path) -> subprocess.CompletedProcess[str]:

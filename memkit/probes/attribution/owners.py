@@ -118,9 +118,8 @@ class Owners:
         return claims
 
     def _gradients_of(self, trained: list[tuple[Tensor, str]]) -> list[Claim]:
-        found = (
-            (p.grad, name) for p, name in trained if p.is_leaf
-        )  # torch warns of others' `grad`
+        # torch warns of the `grad` of what is no leaf.
+        found = ((p.grad, name) for p, name in trained if p.is_leaf)
         return self.claim("gradients", [(grad, name) for grad, name in found if grad is not None])
 
     def _trained(self) -> list[tuple[Tensor, str]]:
