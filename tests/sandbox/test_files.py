@@ -131,13 +131,13 @@ def test_no_kill_changes_or_adds_a_file(kernel, project):
 
 def test_the_next_command_clears_what_a_kill_of_every_process_has_left(null, project, tmp_path):
     before, cache = contents(project), {"MEMKIT_CACHE_DIR": str(tmp_path / "cache"), "CXX": ""}
-    words = *RUN[:-1], "--backend=cpu", "--steps=1", "sh", "-c", f"{HARM} echo written; sleep 60"
+    script = f"{HARM} echo written; exec sleep 60"
+    words = *RUN[:-1], "--backend=cpu", "--steps=1", "sh", "-c", script
     running = start(project, *without("namespaces"), *words, variables=cache)
     assert running.stdout.readline() == "written\n"
-    every = [psutil.Process(running.pid), *psutil.Process(running.pid).children(recursive=True)]
-    for number in (signal.SIGSTOP, signal.SIGKILL):  # as a power cut would
-        for process in every:
-            process.send_signal(number)
+    for process in freeze(psutil.Process(running.pid)):  # as a power cut would
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     running.communicate(timeout=60)
     assert (project / "DONE").exists() and before.items() <= contents(project).items()
     _, said = finish(project, *RUN[:3], "gpus", **cache)
@@ -157,6 +157,17 @@ def test_the_space_of_what_is_held_back_is_bounded(tmp_path, monkeypatch):
     kept = [path for path in Path(held.folder).rglob("*") if path.is_file()]
     assert held.file_count == 3 and sorted(path.stat().st_size for path in kept) == [4, 8]
     assert len(list(Path(held.folder).parent.iterdir())) == holding_back.RUNS_KEPT
+
+
+def freeze(process):
+    """Stop a process and all below it, each before its children are listed, so that none starts
+    another unseen. Returns them."""
+    with suppress(psutil.NoSuchProcess):
+        process.suspend()
+        # One that waits for a frozen supervisor's answer, or for its child, sleeps on.
+        wait_until(lambda: process.status() != psutil.STATUS_RUNNING)
+        return [process, *(each for child in process.children() for each in freeze(child))]
+    return []
 
 
 def is_alive(process):
