@@ -21,6 +21,11 @@ def was_started_before_fork() -> bool:
     return bool(torch.cuda._is_in_bad_fork())
 
 
+def load_cudnn() -> None:
+    """The first attention would, to ask for its version. It does not start CUDA."""
+    torch._C._cudnn.getVersionInt()
+
+
 def built_architectures() -> list[int]:
     """Those that this torch has kernels for, as in 86. `get_arch_list` would start CUDA."""
     flags = torch._C._cuda_getArchFlags() or ""

@@ -26,6 +26,7 @@ from memkit.backends.null.device import NullDevice
 from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import OWN_SEED, detach_from_siblings, end_process
 from memkit.compat.compiler import import_compiler
+from memkit.compat.cuda import load_cudnn
 from memkit.compat.tensors import pytree_logger_name
 from memkit.sandbox.function_guard import Watcher
 from memkit.worker.loop import run_loop
@@ -42,6 +43,8 @@ def prepare(backend: str) -> Device:
         trustme.CA(), certifi.where()  # each takes ten times as long the first time
     _seed()  # and so does this
     device = process_device(backend)
+    if isinstance(device, NullDevice):
+        load_cudnn()
     OPERATOR_LOG.load()  # here, so that waiting for it takes nothing from a timeout
     return device
 

@@ -47,6 +47,7 @@ class Recording:
                 self._collections,
                 job.snapshot,
                 may_pause=job.skip_unused_work,
+                may_be_skipped=job.command is not None,
             )
         is_counted = device.held_on_host() is not None
         self._host = HostWatch(events, lambda: device.held_on_host() or 0) if is_counted else None

@@ -22,13 +22,14 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
@@ -168,7 +169,9 @@ class Server:
         """A sitecustomize may have started it, for instance. Only a fork can tell."""
         from memkit.compat.cuda import was_started_before_fork
 
-        if _wait(_fork(lambda: os._exit(was_started_before_fork()))):
+        if not (pid := _fork()):
+            os._exit(was_started_before_fork())
+        if _wait(pid):
             self._device = None
 
     def _fork_worker(self, name: str) -> tuple[int, Callable[[], int]]:
@@ -184,26 +187,37 @@ class Server:
         from memkit.sandbox.function_guard import Watcher
         from memkit.worker.main import work
 
-        def become_worker() -> None:
+        ours, theirs = socket.socketpair()
+        if pid := _fork():
+            theirs.close()
+            return Fork(pid, ours)
+        try:
             assert self._device is not None
+            self._workers.clear()  # they are not this process's to end
             os.close(self._requests)
             os.close(self._reports)
             ours.close()
             detach_from_siblings()
             watcher = Watcher() if is_ahead else None
             if name := theirs.recv(_LONGEST_NAME).decode():
-                say_done = partial(theirs.send, b".")
-                work(self._device, JobFolder(self._root / name), say_done, watcher)
-
-        ours, theirs = socket.socketpair()
-        with theirs:
-            return Fork(_fork(become_worker), ours)
+                folder, say_done = JobFolder(self._root / name), partial(theirs.send, b".")
+                raise _BecomeWorker(partial(work, self._device, folder, say_done, watcher))
+        except Exception:
+            traceback.print_exc()
+        os._exit(1)
 
     def _drop_spare(self) -> None:
         if spare := self._spare:
             os.kill(spare.pid, signal.SIGKILL)
             self._spare = None
             spare.wait()
+
+
+@dataclass
+class _BecomeWorker(BaseException):
+    """Takes a fork out of the server's calls. Attribution reads the stack at each allocation."""
+
+    work: Callable[[], NoReturn]
 
 
 class _CudaWasWanted(BaseException):
@@ -235,17 +249,13 @@ def _spawn_worker(folder: JobFolder) -> tuple[int, Callable[[], int]]:
     return process.pid, process.wait
 
 
-def _fork(child: Callable[[], object]) -> int:
+def _fork() -> int:
     with warnings.catch_warnings():
         # Python warns of other threads. Ours only wait, and hold nothing that a worker uses.
         warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid == 0:
-        try:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            child()
-        finally:
-            os._exit(1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return pid
 
 
@@ -256,10 +266,15 @@ def _wait(pid: int) -> int:
 def main(backend: str, method: str, root: str, parent: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     server = Server(backend, method == "fork", Path(root), int(parent))
-    with suppress(BrokenPipeError, psutil.NoSuchProcess):
-        server.serve()
-    shutil.rmtree(root, ignore_errors=True)
-    os._exit(0)
+    try:
+        with suppress(BrokenPipeError, psutil.NoSuchProcess):
+            server.serve()
+    except _BecomeWorker as fork:
+        work = fork.work
+    else:
+        shutil.rmtree(root, ignore_errors=True)
+        os._exit(0)
+    work()  # outside the handler, or each of its errors would be chained to that one
 
 
 if __name__ == "__main__":

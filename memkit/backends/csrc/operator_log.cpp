@@ -11,7 +11,7 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <charconv>
+#include <deque>
 #include <mutex>
 
 namespace {
@@ -21,76 +21,110 @@ using Key = c10::DispatchKey;
 const c10::DispatchKeySet INDIRECT({Key::Python, Key::Functionalize, Key::FuncTorchBatched,
                                     Key::FuncTorchGradWrapper, Key::ZeroTensor});
 
+/* A call is first noted in words, each value after a tag. Only a new one is turned into text. */
+enum Tag : int64_t { NOTHING, NO, YES, INTEGER, LIST, TENSOR };
+using Words = std::vector<int64_t>;
+
 struct Log {
     std::mutex lock;
-    std::unordered_map<std::string, int64_t> numbers;
-    std::string lines, outermost, text;
+    std::deque<std::string> known; /* holds the keys of `numbers` */
+    std::unordered_map<std::string_view, int64_t> numbers;
+    std::string lines, text;
+    Words outermost;
 };
 Log &the_log = *new Log; /* autograd's threads may outlive static objects */
 std::atomic<bool> is_on;
 std::atomic<int> starts;
 at::CallbackHandle handle;
 
-void add_number(std::string &text, int64_t number) {
-    char digits[24];
-    text.append(digits, std::to_chars(digits, digits + sizeof digits, number).ptr - digits);
-}
-
-void add_member(std::string &list, int64_t number) {
-    if (!list.empty()) list += ',';
-    add_number(list, number);
-}
-
 struct Call : at::ObserverContext {
-    std::string line, inner;
+    /* Its name, overload and inputs, the numbers of its inner calls, its outputs, and its stream. */
+    Words words;
+    size_t first_inner = 0;
     Call *outer = nullptr;
     bool is_indirect = false;
     int start = starts; /* in another thread, a call may outlast the log that it began in */
     std::optional<c10::Device> card;
 
-    template <class Members> void add_list(const Members &members) {
-        line += '[';
-        for (const auto &member : members) add(member), line += ',';
-        if (line.back() == ',') line.pop_back();
-        line += ']';
-    }
+    void add(int64_t word) { words.push_back(word); }
 
-    void add(int64_t number) { add_number(line, number); }
-
-    void add(const c10::IValue &value) {
-        if (value.isTensor()) add_tensor(*value.unsafeToTensorImpl());
-        else if (value.isInt()) add(value.toInt());
-        else if (value.isBool()) line += value.toBool() ? "true" : "false";
-        else if (value.isList()) add_list(value.toListRef());
-        else line += "null";
+    void add_list(c10::ArrayRef<c10::IValue> values) {
+        add(LIST), add(values.size());
+        for (const auto &value : values) {
+            if (value.isTensor()) add_tensor(*value.unsafeToTensorImpl());
+            else if (value.isInt()) add(INTEGER), add(value.toInt());
+            else if (value.isBool()) add(value.toBool() ? YES : NO);
+            else if (value.isList()) add_list(value.toListRef());
+            else add(NOTHING);
+        }
     }
 
     void add_tensor(const c10::TensorImpl &tensor) {
         /* Asking such a tensor for its shape can run Python. */
         bool is_wrapper = tensor.key_set().has_any(INDIRECT);
         is_indirect |= is_wrapper;
-        if (is_wrapper || !tensor.has_storage() || tensor.is_nested() || tensor.is_meta()) {
-            line += "null";
-            return;
-        }
+        if (is_wrapper || !tensor.has_storage() || tensor.is_nested() || tensor.is_meta())
+            return add(NOTHING);
         if (tensor.is_cuda()) card = tensor.device();
-        line += tensor.is_cuda() ? "{\"t\":[\"cuda\",\"" : "{\"t\":[\"cpu\",\"";
-        line += c10::toString(c10::typeMetaToScalarType(tensor.dtype()));
-        line += "\",", add(tensor.itemsize());
-        line += ',', add_list(tensor.sizes());
-        line += ',', add_list(tensor.strides());
-        line += "]}";
+        add(TENSOR), add(tensor.is_cuda()), add(int64_t(c10::typeMetaToScalarType(tensor.dtype())));
+        add(tensor.sizes().size());
+        for (int64_t size : tensor.sizes()) add(size);
+        for (int64_t stride : tensor.strides()) add(stride);
     }
 };
 
+/* Each of these takes what it has written off the front of `words`. */
+std::string numbers_text(const int64_t *&words, size_t count) {
+    std::string text = "[";
+    for (size_t i = 0; i < count; i++) text.append(i ? "," : "").append(std::to_string(*words++));
+    return text + "]";
+}
+
+std::string value_text(const int64_t *&words) {
+    std::string text;
+    switch (*words++) {
+    case NO: return "false";
+    case YES: return "true";
+    case INTEGER: return std::to_string(*words++);
+    case LIST:
+        for (int64_t i = 0, count = *words++; i < count; i++)
+            text.append(i ? "," : "").append(value_text(words));
+        return "[" + text + "]";
+    case TENSOR: {
+        text = *words++ ? "{\"t\":[\"cuda\",\"" : "{\"t\":[\"cpu\",\"";
+        auto type = c10::ScalarType(*words++);
+        text.append(c10::toString(type)).append("\",").append(std::to_string(c10::elementSize(type)));
+        size_t dimensions = *words++;
+        text.append(",").append(numbers_text(words, dimensions));
+        return text.append(",").append(numbers_text(words, dimensions)).append("]}");
+    }
+    default: return "null";
+    }
+}
+
+std::string call_text(const Call &call, size_t inner_count) {
+    const int64_t *words = call.words.data();
+    std::string text = "[\"";
+    text.append((const char *)*words++).append("\",\"");
+    text.append((const char *)*words++).append("\",");
+    text.append(value_text(words));
+    std::string inner = numbers_text(words, inner_count);
+    text.append(",").append(value_text(words)).append(",").append(inner);
+    text.append(",").append(value_text(words));
+    return text.append(",").append(value_text(words)).append("]");
+}
+
 thread_local Call *innermost;
 
-void write_line(const std::string &line, Call *outer, int start) {
+template <class Text> void write_line(std::string_view key, const Text &text, Call *outer, int start) {
     std::lock_guard<std::mutex> hold(the_log.lock);
     if (start != starts) return;
-    auto [entry, is_new] = the_log.numbers.try_emplace(line, the_log.numbers.size());
-    if (is_new) the_log.lines.append(the_log.lines.empty() ? "" : ",").append(line);
-    add_member(outer ? outer->inner : the_log.outermost, entry->second);
+    auto entry = the_log.numbers.find(key);
+    if (entry == the_log.numbers.end()) {
+        entry = the_log.numbers.emplace(the_log.known.emplace_back(key), the_log.numbers.size()).first;
+        the_log.lines.append(the_log.lines.empty() ? "" : ",").append(text());
+    }
+    (outer ? outer->words : the_log.outermost).push_back(entry->second);
 }
 
 /* A boxed call hands over its whole stack. */
@@ -102,10 +136,11 @@ template <class Values> auto last(const Values &values, size_t count) {
 std::unique_ptr<at::ObserverContext> begin_call(const at::RecordFunction &function) {
     if (!is_on || !function.operator_name()) return nullptr; /* autograd names its nodes so too */
     auto call = std::make_unique<Call>();
-    call->line.reserve(256);
-    call->line.append("[\"").append(function.name()).append("\",\"");
-    call->line.append(function.overload_name()).append("\",");
+    call->words.reserve(64);
+    /* An operator's names stay where they are. */
+    call->add(int64_t(function.name())), call->add(int64_t(function.overload_name()));
     call->add_list(last(function.inputs(), function.num_inputs()));
+    call->first_inner = call->words.size();
     auto keys = c10::impl::tls_local_dispatch_key_set();
     call->is_indirect |= (keys.included_ - keys.excluded_).has(Key::Python); /* a dispatch mode */
     call->outer = innermost;
@@ -126,12 +161,13 @@ void end_call(const at::RecordFunction &function, at::ObserverContext *context) 
     if (!call) return;
     innermost = call->outer;
     if (!is_on) return;
-    call->line += ',';
+    size_t inner_count = call->words.size() - call->first_inner;
     call->add_list(last(function.outputs(), function.num_outputs()));
-    call->line.append(",[").append(call->inner).append(call->is_indirect ? "],true," : "],false,");
-    call->add(call->card ? current_stream(*call->card) : 0);
-    call->line += ']';
-    write_line(call->line, call->outer, call->start);
+    call->add(call->is_indirect ? YES : NO);
+    call->add(INTEGER), call->add(call->card ? current_stream(*call->card) : 0);
+    call->add(inner_count); /* else a number could be taken for a tag */
+    std::string_view key((const char *)call->words.data(), call->words.size() * sizeof(int64_t));
+    write_line(key, [&] { return call_text(*call, inner_count); }, call->outer, call->start);
 }
 
 /* A data loader's worker would log for ever, and may have inherited a lock that is held. */
@@ -142,7 +178,8 @@ const int off_in_forks = pthread_atfork(nullptr, nullptr, [] { is_on = false; })
 /* Forgets all earlier calls. */
 extern "C" void memkit_log_start(void) {
     std::lock_guard<std::mutex> hold(the_log.lock);
-    the_log.numbers.clear(), the_log.lines.clear(), the_log.outermost.clear(), starts++;
+    the_log.numbers.clear(), the_log.known.clear();
+    the_log.lines.clear(), the_log.outermost.clear(), starts++;
     if (is_on.exchange(true)) return;
     at::RecordFunctionCallback callback(begin_call, end_call);
     callback.needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION});
@@ -151,7 +188,7 @@ extern "C" void memkit_log_start(void) {
 
 /* For a kernel that is launched past the dispatcher. */
 extern "C" void memkit_log_add(const char *line) {
-    if (is_on) write_line(line, innermost, starts);
+    if (is_on) write_line(line, [&] { return line; }, innermost, starts);
 }
 
 /* Returns the distinct calls, inner ones first, and the numbers of the outermost ones in order. */
@@ -159,6 +196,7 @@ extern "C" const char *memkit_log_stop(void) {
     if (!is_on.exchange(false)) return "[[],[]]";
     at::removeCallback(handle);
     std::lock_guard<std::mutex> hold(the_log.lock);
-    the_log.text = "[[" + the_log.lines + "],[" + the_log.outermost + "]]";
+    const int64_t *order = the_log.outermost.data();
+    the_log.text = "[[" + the_log.lines + "]," + numbers_text(order, the_log.outermost.size()) + "]";
     return the_log.text.c_str();
 }

@@ -104,6 +104,7 @@ class AttributionRecorder:
         collections: CollectionWatch,
         keep_snapshot: bool,
         may_pause: bool,
+        may_be_skipped: bool,
     ) -> None:
         self._device, self._ledger, self._keep_snapshot = device, ledger, keep_snapshot
         self._snapshot: dict[str, Any] | None = None
@@ -144,12 +145,13 @@ class AttributionRecorder:
                 {
                     UpdateStarted: self._owners.add_optimizer,
                     BackwardStarted: self._before_backward,
-                    ModelCalled: self._note_skipping,
-                    WorkSkipped: self._note_skipping,
                     SizeMadeUp: self._note_length,
                 }
             )
         )
+        if may_be_skipped:  # hearing of calls puts two frames around each module's
+            skipping = dict.fromkeys((ModelCalled, WorkSkipped), self._note_skipping)
+            self._undo.push(events.subscribe(skipping))
         self._undo.push(patches.RECORD_HISTORY.apply(self._around_setting_history))
         self._restart_history()
         self._segments = self._take_snapshot()["segments"]
