@@ -1,5 +1,6 @@
 """The profiler's legacy interface, which unlike Kineto prints nothing and leaves CUDA alone."""
 
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,14 @@ import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 _observers = threading.Event()
+_stop_natively: Any = None
+
+
+def read_events_with(log: ctypes.PyDLL) -> None:
+    """That is backends/csrc/operator_log.cpp, which is several times as fast."""
+    global _stop_natively
+    _stop_natively = log.memkit_stop_recording_cpu_memory
+    _stop_natively.restype = ctypes.POINTER(ctypes.c_int64)
 
 
 def is_profiling() -> bool:
@@ -39,6 +48,10 @@ def operators_observed() -> Iterator[None]:
 def stop_recording_cpu_memory() -> list[int]:
     """Bytes allocated (positive) and freed (negative) since the start, in order."""
     torch._C._autograd._enable_record_function(True)
+    count = ctypes.c_size_t()
+    # It gives nothing if torch has raised, which the call below then does again.
+    if _stop_natively and (changes := _stop_natively(ctypes.byref(count))):
+        return list(changes[: count.value])
     threads: Any = torch._C._autograd._disable_profiler_legacy()  # its type stubs are out of date
     events = [event for thread in threads for event in thread]
     if len(threads) > 1:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from memkit.common.sizes import MOST_INTEGERS
 from memkit.compat import dispatcher
 from memkit.compat.distributed import reduction_of
 from memkit.distributed.communication import Communication
@@ -120,7 +121,11 @@ class Collectives:
         size = self._check(group, [output, own]).size()
         _check_size(own, output, size)
         source = _flat(own)  # often a part of the output itself
-        for part in _flat(output).view(size, own.numel()):
+        parts = _flat(output).view(size, own.numel())
+        has_no_values = (
+            self._communication.is_played and own.is_cuda and len(source) > MOST_INTEGERS
+        )
+        for part in () if has_no_values else parts:
             part.copy_(source)
         self._mark_as_made_up(output)
         return [output], []

@@ -55,7 +55,7 @@ class Communication:
     """`runtime` is None where no card is played, and then every collective is over at once."""
 
     def __init__(self, runtime: Runtime | None) -> None:
-        self._runtime = runtime
+        self._runtime, self.is_played = runtime, runtime is not None
         self._streams: dict[str, torch.cuda.Stream] = {}
 
     def start(

@@ -73,7 +73,8 @@ def split_into_nodes(world_size: int) -> tuple[int, int]:
 def in_this_node(members: list[int]) -> int:
     """How many of these ranks are in this one's node."""
     size = _number("LOCAL_WORLD_SIZE") or _CARDS_IN_A_NODE
-    return sum(rank // size == (own_rank() or 0) // size for rank in members)
+    node = (own_rank() or 0) // size
+    return sum(rank // size == node for rank in members)
 
 
 def as_from_torchrun(rank: int, nodes: int, local: int) -> dict[str, str]:

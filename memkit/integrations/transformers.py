@@ -1,8 +1,10 @@
 """transformers, with its Trainer."""
 
 import copy
+import importlib
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -18,7 +20,7 @@ from memkit.integrations import (
     trainer,
 )
 from memkit.integrations.pretrained import PURPOSE, Layout, load_model
-from memkit.integrations.torch import DISTRIBUTED_TENSORS, INDUCTOR
+from memkit.integrations.torch import DISTRIBUTED_TENSORS
 from memkit.records.caveats import Caveat, CaveatKind
 
 LOAD_MODEL = Patch(PURPOSE, "transformers.modeling_utils.PreTrainedModel.from_pretrained")
@@ -60,12 +62,24 @@ LIBRARY = Library(
         ),
     ),
     checkpointing={f"{name}_enable": "gradient_checkpointing" for name in _CHECKPOINTING},
-    # Not its models, which import a part of torchao that starts CUDA.
-    preloads=(
-        *(INDUCTOR, DISTRIBUTED_TENSORS, "transformers.models.auto.modeling_auto"),
-        *("transformers.activations", "transformers.generation.utils", "accelerate", "torchao"),
-    ),
+    preloads=(DISTRIBUTED_TENSORS, f"{__name__}:prepare"),
 )
+
+
+def prepare() -> None:
+    """Imports what all its models share.
+
+    Its quantizers would import a part of torchao that starts CUDA. A Case uses none of them.
+    """
+    torchao = sys.modules.get("torchao")
+    sys.modules["torchao"] = None  # type: ignore[assignment]
+    try:
+        for name in ("models.auto.modeling_auto", "modeling_layers", "processing_utils"):
+            importlib.import_module(f"transformers.{name}")
+    finally:
+        del sys.modules["torchao"]
+        if torchao:
+            sys.modules["torchao"] = torchao
 
 
 def checkpointing_method(model: Any) -> str:

@@ -3,7 +3,7 @@
 import sys
 import threading
 import warnings
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class CpuLedger(Ledger):
         torch.empty(1, dtype=torch.uint8, device="cpu")
         if 1 not in profiler.stop_recording_cpu_memory():
             raise RuntimeError("torch reports no CPU allocations here; leave any fake-tensor mode")
-        self._live: Counter[int] = Counter()
+        self._live: defaultdict[int, int] = defaultdict(int)
         self._allocated = self._freed = 0
         self._thread_started = False
         self._thread_profile = threading.getprofile()
@@ -39,18 +39,21 @@ class CpuLedger(Ledger):
         profiler.start_recording_cpu_memory()
 
     def _read(self) -> Reading:
-        peak = self._allocated - self._freed
+        live, allocated, current = self._live, self._allocated, self._allocated - self._freed
+        peak = current
         for change in profiler.stop_recording_cpu_memory():
             if change > 0:
-                self._live[change] += 1
-                self._allocated += change
-                peak = max(peak, self._allocated - self._freed)
+                live[change] += 1
+                allocated += change
+                current += change
+                peak = current if current > peak else peak  # `max` would double the loop's time
             # torch reports the release of some older tensors too, at times with a stale size.
-            elif self._live[-change]:
-                self._live[-change] -= 1
-                self._freed -= change
+            elif live[-change]:
+                live[-change] -= 1
+                current += change
+        self._allocated, self._freed = allocated, allocated - current
         profiler.start_recording_cpu_memory()
-        return Reading(self._allocated - self._freed, self._allocated, self._freed, peak, None)
+        return Reading(current, allocated, self._freed, peak, None)
 
     def _stop(self) -> None:
         threading.setprofile(self._thread_profile)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from memkit.catalog.models import is_a_preset, is_from_hub
 from memkit.catalog.optimizers import OPTIMIZERS
-from memkit.integrations import libraries, transformers
+from memkit.integrations import libraries
 from memkit.records.case import DTYPES, QUANTIZED_WEIGHTS, Case
 from memkit.worker.protocol import Loop
 
@@ -19,14 +19,16 @@ def with_known_traits(loop: Loop, case: Case, assume_steps_alike: bool) -> Loop:
     if recipe.steps_alike_from is not None and (is_preset or is_from_hub(case.model)):
         least = _AFTER_DDP_HAS_REBUILT_ITS_BUCKETS if case.world_size > 1 else 1
         loop = replace(loop, steps_alike_from=max(recipe.steps_alike_from, least))
+    used = recipe.package, QUANTIZED_WEIGHTS.get(case.weights), recipe.uses_triton and "triton"
     if not is_preset:
         if is_from_hub(case.model):
-            loop = replace(loop, preloads=transformers.LIBRARY.preloads)
+            loop = replace(loop, preloads=_preloads_of("transformers", *used))
         return replace(loop, unless_by_chance=not assume_steps_alike)
     has_grad_scaler = DTYPES[case.dtype].autocast == "float16"  # it reads whether to step
     expects_reads = recipe.steps_alike_from is None or has_grad_scaler or case.world_size > 1
-    used = recipe.package, QUANTIZED_WEIGHTS.get(case.weights), recipe.uses_triton and "triton"
-    preloads = (
-        each for library in libraries() if library.name in used for each in library.preloads
-    )
-    return replace(loop, expects_reads=expects_reads, preloads=tuple(dict.fromkeys(preloads)))
+    return replace(loop, expects_reads=expects_reads, preloads=_preloads_of(*used))
+
+
+def _preloads_of(*packages: object) -> tuple[str, ...]:
+    used = (library for library in libraries() if library.name in packages)
+    return tuple(dict.fromkeys(each for library in used for each in library.preloads))

@@ -23,7 +23,7 @@ from memkit.common.errors import UnsupportedError, own_failure
 from memkit.common.job_folder import JobFolder
 from memkit.common.processes import end_process, flush_output
 from memkit.common.writing import says_disk_is_full
-from memkit.compat import patching
+from memkit.compat import patching, profiler
 from memkit.compat.compiler import compiled_with_cold_cache
 from memkit.distributed import ranks
 from memkit.distributed.lone_rank import LoneRank
@@ -186,6 +186,7 @@ class Session:
             self.events.subscribe({WorkSkipped: lambda _: end_events()})
         self.peak_watch = self._recording.peak_watch
         if self.job.count_work and (log := OPERATOR_LOG.load()):
+            profiler.read_events_with(log)
             self.work = WorkCounter(log, self.device.torch_device)
             if self.null:
                 self.null.runtime.log_waits(log.memkit_log_add)

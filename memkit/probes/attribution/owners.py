@@ -2,7 +2,9 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import torch
@@ -49,9 +51,7 @@ class Owners:
     def search(self) -> None:
         """Looks through all objects, so that a module is named from the outermost that has it."""
         self._may_search = False
-        wanted = (nn.Module, torch.optim.Optimizer)
-        # By type, since `isinstance` would wake lazy objects.
-        found = [thing for thing in gc.get_objects() if issubclass(type(thing), wanted)]
+        found = _instances_of(nn.Module, torch.optim.Optimizer)
         self._optimizers.update(o for o in found if not isinstance(o, nn.Module))
         every = [m for m in found if isinstance(m, nn.Module) and is_constructed(m)]
         inner = {id(child) for module in every for child in own_children(module).values()}
@@ -77,9 +77,11 @@ class Owners:
         return not bases.isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
 
     def modules(self) -> list[tuple[nn.Module, str]]:
-        return [
-            (module, name) for ref, name in self._names.values() if (module := ref()) is not None
-        ]
+        known = list(self._names.values())
+        alive = [(module, name) for ref, name in known if (module := ref()) is not None]
+        if len(alive) < len(known):
+            self._names = {id(module): (weakref.ref(module), name) for module, name in alive}
+        return alive
 
     def parameters(self) -> list[Claim]:
         return self.claim("parameters", self._held(own_parameters))
@@ -108,19 +110,20 @@ class Owners:
         """An address on another device is in none of this one's blocks, and does no harm."""
         claims = []
         for tensor, name in tensors:
-            try:
-                if type(tensor) in _PLAIN and tensor.layout is torch.strided:
+            if type(tensor) in _PLAIN:
+                try:
                     claims.append((tensor.data_ptr(), kind, name))
-                else:
-                    claims += [(part.data_ptr(), kind, name) for part in plain_tensors(tensor)]
-            except (RuntimeError, ValueError):  # lazy and fake tensors have no address
-                continue
+                    continue
+                except RuntimeError:  # it is sparse
+                    pass
+            with suppress(RuntimeError, ValueError):  # lazy and fake tensors have no address
+                claims += [(part.data_ptr(), kind, name) for part in plain_tensors(tensor)]
         return claims
 
     def _gradients_of(self, trained: list[tuple[Tensor, str]]) -> list[Claim]:
         # torch warns of the `grad` of what is no leaf.
-        found = ((p.grad, name) for p, name in trained if p.is_leaf)
-        return self.claim("gradients", [(grad, name) for grad, name in found if grad is not None])
+        found = [(grad, name) for p, name in trained if p.is_leaf and (grad := p.grad) is not None]
+        return self.claim("gradients", found)
 
     def _trained(self) -> list[tuple[Tensor, str]]:
         """The modules' parameters, and what an optimizer has besides, such as master weights."""
@@ -130,16 +133,25 @@ class Owners:
             for group in vars(optimizer).get("param_groups", ())
             for parameter in group["params"]
         }
-        found |= {
-            id(parameter): (parameter, name) for parameter, name in self._held(own_parameters)
-        }
+        found |= {id(pair[0]): pair for pair in self._held(own_parameters)}
         return list(found.values())
 
-    def _held(self, table_of: Callable[[nn.Module], Any]) -> Iterator[tuple[Any, str]]:
-        for key, (reference, name) in list(self._names.items()):
-            if (module := reference()) is None:
-                del self._names[key]
-                continue
-            for _, tensor in table_of(module).items():  # a scripted module's lacks `values`
-                if tensor is not None:
-                    yield tensor, name
+    def _held(self, table_of: Callable[[nn.Module], Any]) -> list[tuple[Any, str]]:
+        return [
+            (tensor, name)
+            for module, name in self.modules()
+            for _, tensor in table_of(module).items()  # a scripted module's lacks `values`
+            if tensor is not None
+        ]
+
+
+def _instances_of(*bases: type) -> list[Any]:
+    """By type, since `isinstance` would wake lazy objects. There are a million, so no Python runs
+    for each."""
+    kinds, waiting = set(), list(bases)
+    while waiting:
+        if id(kind := waiting.pop()) not in kinds:
+            kinds.add(id(kind))
+            waiting += type.__subclasses__(kind)
+    objects = gc.get_objects()
+    return list(compress(objects, map(kinds.__contains__, map(id, map(type, objects)))))

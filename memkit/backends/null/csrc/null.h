@@ -114,6 +114,7 @@ INTERNAL bool null_is_device(const void *address);
 enum certainty { UNKNOWN, MADE_UP, EXACT };
 int memkit_null_certainty(const void *address, size_t size);
 void memkit_null_set_certainty(const void *address, size_t size, int certainty);
+void memkit_null_set_zero(char *address, size_t size);
 int64_t memkit_null_recipe(const void *address, size_t size);
 int memkit_null_is_in_a_range(const void *address); /* known, or with a recipe */
 int memkit_null_has_room(size_t size);

@@ -62,6 +62,10 @@ at::Tensor over(std::string &bytes, const at::TensorBase &like) {
     return at::Tensor(std::move(made));
 }
 
+bool is_all_zero(const std::string &bytes) {
+    return !bytes[0] && !memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1);
+}
+
 /* Arithmetic reads nothing back, so nothing comes of the values of the operators that it calls. */
 thread_local int inside_arithmetic;
 
@@ -129,9 +133,15 @@ struct Shortcut : c10::OperatorKernel {
 
     void compute_in_place(c10::DispatchKeySet keys, c10::Stack *stack, int certainty) {
         auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+        at::Tensor target = arguments[0].toTensor();
+        char *bytes = (char *)target.const_data_ptr();
+        if (is_zeroing && certainty == EXACT) {
+            launch(keys, stack);
+            if (memkit_null_has_room(target.nbytes())) memkit_null_set_zero(bytes, target.nbytes());
+            return;
+        }
         c10::Stack on_host(arguments.begin(), arguments.end());
         std::vector<std::string> copies(on_host.size());
-        at::Tensor target = on_host[0].toTensor();
         for (size_t i = 0; i < on_host.size(); i++) {
             if (!on_host[i].isTensor() || !on_host[i].toTensor().is_cuda()) continue;
             const auto &tensor = arguments[i].toTensor();
@@ -148,8 +158,9 @@ struct Shortcut : c10::OperatorKernel {
         }
         memkit_null_enter_own_work(-1);
         if (certainty == UNKNOWN || !memkit_null_has_room(target.nbytes())) return;
-        memcpy(const_cast<void *>(target.const_data_ptr()), copies[0].data(), target.nbytes());
-        memkit_null_set_certainty(target.const_data_ptr(), target.nbytes(), certainty);
+        if (certainty == EXACT && is_all_zero(copies[0])) return memkit_null_set_zero(bytes, target.nbytes());
+        memcpy(bytes, copies[0].data(), target.nbytes());
+        memkit_null_set_certainty(bytes, target.nbytes(), certainty);
     }
 
     void operator()(const c10::OperatorHandle &, c10::DispatchKeySet keys, c10::Stack *stack) {
