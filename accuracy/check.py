@@ -11,6 +11,7 @@ import argparse
 import importlib.util
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def printed_figures(command: list[str], timeout: int, **variables: str) -> dict[
     except subprocess.TimeoutExpired:
         raise RuntimeError(f"no result after {timeout} s") from None
     if done.returncode:
-        lines = [line for line in done.stderr.splitlines() if "Error" in line]
+        lines = [line for line in done.stderr.splitlines() if re.search("Error|^memkit: ", line)]
         raise RuntimeError((lines or done.stderr.splitlines() or ["no message"])[-1].strip()[:200])
     figures: dict[str, int] = json.loads(done.stdout.splitlines()[-1])
     return figures

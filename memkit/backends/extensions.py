@@ -20,6 +20,7 @@ from memkit.common.words import say
 from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 _started: dict[Path, threading.Thread] = {}
+_unloadable: dict[Path, str] = {}  # and the loader's words
 
 
 def find_cxx() -> list[str] | None:
@@ -57,9 +58,14 @@ class Extension:
         return library if is_intact(library) else None
 
     def why_not_built(self) -> str:
-        if library := self._library():
-            return f"{self.without_it}, as compiling failed; see {library.with_suffix('.log')}"
-        return f"{self.without_it}, as no C++ compiler was found; install g++"
+        if (library := self._library()) is None:
+            return f"{self.without_it}, as no C++ compiler was found; install g++"
+        if library in _unloadable:
+            return (
+                f"{self.without_it}, as what was compiled cannot be loaded "
+                f"({_unloadable[library]}); set CXX to a compiler that suits this Python"
+            )
+        return f"{self.without_it}, as compiling failed; see {library.with_suffix('.log')}"
 
     def load(self) -> ctypes.PyDLL | None:
         """Only after torch has been imported."""
@@ -67,7 +73,8 @@ class Extension:
             return None
         try:
             return ctypes.PyDLL(str(path))
-        except OSError:  # built with a newer C++ library than the one that Python has loaded
+        except OSError as error:  # built with a newer C++ library than Python has loaded
+            _unloadable[path] = str(error)
             return None
 
     def _library(self) -> Path | None:

@@ -13,7 +13,7 @@ from typing import Any
 from memkit._version import __version__
 from memkit.common.cache import journals
 from memkit.common.errors import BackendUnavailableError, UnsupportedError, WorkloadError
-from memkit.common.words import AssumedWarning, printable
+from memkit.common.words import AssumedWarning, printable, say
 from memkit.common.writing import full_disk_advice, says_disk_is_full
 
 COMMANDS = (
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from memkit.sandbox.holding_back import clear_killed_runs
 
         for sentence in clear_killed_runs():
-            print(f"memkit: {printable(sentence)}", file=sys.stderr)
+            say(printable(sentence))
     try:
         with _assumptions_as_plain_lines(options.command):
             status: int = options.run(options)

@@ -16,6 +16,7 @@ JOB_VARIABLE = "MEMKIT_JOB"  # the folder, for a process that memkit did not sta
 # With a variable's name: what has to stay on that search path. csrc/joining.c reads it too.
 KEPT_PREFIX = "MEMKIT_KEEP_ON_"
 PATH_VARIABLE = "MEMKIT_PATH"  # the caller's Python, and then the folders that it had added
+OWN_SEED = 0  # of a measured process's generators, until the workload seeds them
 _KEPT_OUTPUT = 64 * 1024
 
 
@@ -25,7 +26,7 @@ class JobFolder:
         self.job = self.path / "job"
         self.output = self.path / "output"
         self.order = self.path / "order"  # for the supervisor
-        self.supervised = self.path / "supervised"  # there once that has started the command
+        self.supervised = self.path / "supervised"  # its pid, once it has started the command
         self.journal = self.path / "journal"  # of a function's sandbox
         self.objects = self.path / "objects"  # that ranks send each other
         self.offer = self.path / "offer"  # of extensions, on the null device
@@ -60,6 +61,10 @@ class JobFolder:
 
     def processes_with_a_device(self) -> set[int]:
         return {int(pid) for (pid,) in self._notes("started")}
+
+    def supervisor_pid(self) -> int | None:
+        text = self.supervised.read_text() if self.supervised.exists() else ""
+        return int(text) if text else None
 
     def note_rank(self, rank: int) -> None:
         (self.path / f"rank-{os.getpid()}-{rank}").touch()

@@ -12,8 +12,6 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 
-OWN_SEED = 0  # of a measured process's generators, until the workload seeds them
-
 
 def kill_tree(pid: int) -> None:
     """Kills a running worker, its descendants, and the rest of its process group."""

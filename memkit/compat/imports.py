@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from memkit.common.collector import collector_paused
+
 _waiting: dict[str, list[Callable[[], object]]] = {}
 
 
@@ -56,9 +58,10 @@ class _Finder:
 
             def execute_and_call_back(module: ModuleType) -> None:
                 loader.exec_module = execute
-                execute(module)
-                spec._initializing = False  # type: ignore[union-attr]
-                _call_back(name)
+                with collector_paused():  # collections take a quarter of a large import's time
+                    execute(module)
+                    spec._initializing = False  # type: ignore[union-attr]
+                    _call_back(name)
 
             loader.exec_module = execute_and_call_back
         return spec

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from memkit.backends.selection import select_backend
+from memkit.common.words import say
 from memkit.records.measurement import Measurement, Sweep
 from memkit.run.progress import ProgressBar
 from memkit.run.results import FilePath
@@ -80,7 +81,7 @@ def measure_all(
         if not keep_partial:  # a script must not go on as though it had them all
             raise
         results += [run.result(quiet) for run in runs[len(results) :] if run.is_done]
-        print(f"memkit: interrupted; {len(results)} of {len(runs)} results kept", file=sys.stderr)
+        say(f"interrupted; {len(results)} of {len(runs)} results kept")
     finally:
         for run in reversed(runs):  # the queued ones first, or each would take a freed slot
             run.cancel()

@@ -6,7 +6,6 @@ checkpoint that was there before the run is neither overwritten, replaced nor de
 
 import os
 import shutil
-import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -17,7 +16,7 @@ import torch
 
 from memkit.backends.null.caveats import CaveatLog
 from memkit.common.sizes import MIB
-from memkit.common.words import printable
+from memkit.common.words import printable, say
 from memkit.compat import patches
 from memkit.probes.storages import tensors_in
 from memkit.records.caveats import Caveat, CaveatKind
@@ -136,7 +135,7 @@ class CheckpointGuard:
         if path not in self._moved:
             if not os.path.isdir(os.path.dirname(path)):
                 raise FileNotFoundError(f"the folder of {path} does not exist")
-            _say(f"{os.path.relpath(path)} is not written: values are made up on the null device")
+            say(f"{_shown(path)} is not written: values are made up on the null device")
             self._moved[path] = str(
                 self._scratch / f"saved-{time.monotonic_ns()}{Path(path).suffix}"
             )
@@ -146,7 +145,7 @@ class CheckpointGuard:
         return self._moved.get(_path(file) or "", file)
 
     def _spare(self, path: str) -> None:
-        _say(f"{os.path.relpath(path)} is left where it is: this run makes nothing to replace it")
+        say(f"{_shown(path)} is left where it is: this run makes nothing to replace it")
 
 
 def _values(value: Any) -> Any:
@@ -159,5 +158,5 @@ def _path(file: Any) -> str | None:
     )
 
 
-def _say(text: str) -> None:
-    print(f"memkit: {printable(text)}", file=sys.stderr, flush=True)
+def _shown(path: str) -> str:
+    return printable(os.path.relpath(path))

@@ -8,7 +8,6 @@ import errno
 import os
 import queue
 import re
-import sys
 import threading
 import traceback
 import warnings
@@ -18,7 +17,7 @@ from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
 from memkit.common.errors import UnsupportedError
-from memkit.common.words import printable
+from memkit.common.words import printable, say
 from memkit.sandbox.policy import NETWORK_VARIABLE, Policy
 
 _MAY_READ_MEMORY = 0x59616D61  # an option of prctl(2), which Ubuntu's kernels ask for
@@ -120,7 +119,7 @@ def _watch(line: Connection, worker: int) -> None:
         earlier = [path for path in call.paths if checkpoints.has(path)]
         if earlier and call.action in changing:
             advice = "is from before this run, whose values are made up; save under a new name"
-            print(f"memkit: {printable(str(earlier[0]))} {advice}", file=sys.stderr, flush=True)
+            say(f"{printable(str(earlier[0]))} {advice}")
             raise OSError(errno.EPERM, "")
         return calls.Answer.GO_AHEAD
 

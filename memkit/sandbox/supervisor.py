@@ -152,7 +152,7 @@ def main(name: str) -> NoReturn:
             fcntl.flock(os.open(order.policy.journal, os.O_RDONLY), fcntl.LOCK_SH)
         variables = enter_sandbox(order.policy, order.variables) if order.policy else {}
         supervisor = _Supervisor(order, variables)
-        folder.supervised.touch()
+        folder.supervised.write_text(str(os.getpid()))
         status = supervisor.wait()
     except Exception as error:
         is_expected = isinstance(error, NoProtectionError | OSError)

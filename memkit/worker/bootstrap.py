@@ -16,6 +16,7 @@ from contextlib import suppress
 from memkit.common.job_folder import (
     JOB_VARIABLE,
     KEPT_PREFIX,
+    OWN_SEED,
     JobFolder,
     read_pickle,
 )
@@ -46,8 +47,8 @@ def join_job() -> None:
 
 def _seed() -> None:
     """So that a script without seeds of its own gives one answer. WholeJob seeds torch."""
-    after_import("random", lambda: sys.modules["random"].seed(0))
-    after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
+    after_import("random", lambda: sys.modules["random"].seed(OWN_SEED))
+    after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(OWN_SEED))
 
 
 def _restart_if_the_preload_was_lost() -> None:

@@ -1,17 +1,20 @@
 """Drives a Session for a process under a command, from its import of torch to its end."""
 
 import atexit
+import gc
+import io
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from memkit.backends.installed import installed_torch
-from memkit.common.collector import collector_paused
+from memkit.common.collector import age_all_objects, instances_of
 from memkit.common.errors import UnsupportedError
 from memkit.common.job_folder import JobFolder, read_pickle
 from memkit.common.processes import end_with_parent, uncaught_exception
@@ -40,7 +43,6 @@ class CommandProcess:
         self._why_not_counting: UnsupportedError | None = None
         self._pid = os.getpid()
 
-    @collector_paused()  # collections take a quarter of the time of these imports
     def open(self) -> None:
         script = self._job.script
         if script.torch_version != installed_torch().version:
@@ -68,6 +70,7 @@ class CommandProcess:
         patches.EXIT_AT_ONCE.apply(self._exit_at_once)
         if sys.platform != "win32":
             os.register_at_fork(after_in_child=self._after_fork)
+        age_all_objects()
 
     def _start_counting(self) -> None:
         session, finding_steps = self._session, self._whole.steps.start()
@@ -130,3 +133,22 @@ class CommandProcess:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._report(uncaught_exception())
+        if self._is_the_end_of_a_trial():
+            _skip_freeing_everything()
+
+    def _is_the_end_of_a_trial(self) -> bool:
+        """Nothing runs after this process, and all that it writes is held back."""
+        writes_for_real = not self._job.is_sandboxed or self._job.script.command.allow_writes
+        return not writes_for_real and self._folder.supervisor_pid() == os.getppid()
+
+
+def _skip_freeing_everything() -> None:
+    """Python's last collections take torch apart, which takes half as long as importing it.
+
+    They would also close the files that the program has left open, such as its log.
+    """
+    for file in instances_of(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+        with suppress(Exception):
+            if file.writable():
+                file.flush()
+    gc.freeze()

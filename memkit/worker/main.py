@@ -23,8 +23,8 @@ import trustme
 from memkit.backends.devices import Device
 from memkit.backends.extensions import OPERATOR_LOG
 from memkit.backends.null.device import NullDevice
-from memkit.common.job_folder import JobFolder, read_pickle
-from memkit.common.processes import OWN_SEED, detach_from_siblings, end_process
+from memkit.common.job_folder import OWN_SEED, JobFolder, read_pickle
+from memkit.common.processes import detach_from_siblings, end_process
 from memkit.compat.compiler import import_compiler
 from memkit.compat.cuda import load_cudnn
 from memkit.compat.tensors import pytree_logger_name

@@ -2,12 +2,12 @@
 
 import ast
 import linecache
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from memkit.backends.null.device import NullDevice
+from memkit.common.words import say
 from memkit.records.caveats import Caveat
 
 # How long a script may go on reading one such value, with no pause and no step.
@@ -41,7 +41,7 @@ def wait_for_a_stall(device: NullDevice, steps: Callable[[], int]) -> None:
         if checks >= _CHECKS and is_condition_of_a_loop(read):
             return
         if checks == _CHECKS:
-            print(f"memkit: if this never ends, {cause}", file=sys.stderr, flush=True)
+            say(f"if this never ends, {cause}")
 
 
 def is_condition_of_a_loop(read: Caveat) -> bool:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from memkit.backends.null.values import made_up
-from memkit.common.job_folder import JobFolder
-from memkit.common.processes import OWN_SEED
+from memkit.common.job_folder import OWN_SEED, JobFolder
 from memkit.compat.autograd import in_place_changes
 from memkit.distributed import ranks
 from memkit.distributed.batches import LargestBatches

@@ -61,6 +61,25 @@ def test_the_command_sees_its_own_writes_and_they_can_be_read_afterwards(kernel,
     assert (kept / "runs/a/\x1b[2Jtrain.log").read_text() == "loss 1.0\n"
 
 
+LEFT_OPEN = """
+import gzip, sys, torch
+def train(): torch.ones(1, device=0)
+log, packed = open("train.log", "w"), gzip.open("ids.gz", "wt")
+log.write("loss 1.0"), packed.write("7"), train()
+sys.exit(int(sys.argv[1]))
+"""
+
+
+def test_files_that_are_left_open_are_whole_for_the_user_and_for_the_next_program(null, project):
+    (project / "train.py").write_text(LEFT_OPEN)
+    result = project.parent / "r.json"
+    running = start(project, *RUN, f"--json={result}", "python", "train.py", "3")
+    running.communicate(timeout=300)
+    kept = Path(json.loads(result.read_text())["held_back"]["folder"], project.relative_to("/"))
+    assert (running.returncode, (kept / "train.log").read_text()) == (3, "loss 1.0")
+    assert finish(project, *RUN, "sh", "-c", "python train.py 0 && gzip -dc ids.gz")[0] == "7"
+
+
 def test_allowed_writes_are_real_and_no_others(kernel, project):
     script = "echo new > out/checkpoint-1/model.pt; echo new > out/best.pt; mkdir a/checkpoint-5"
     allowed = "--allow-writes", "out/checkpoint-1", "--allow-writes=a"

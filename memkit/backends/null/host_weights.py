@@ -21,7 +21,7 @@ from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.values.made_up import is_weight
 from memkit.backends.null.values.signature import Signature
 from memkit.backends.null.values.store import extent, has_gaps, is_small
-from memkit.common.processes import OWN_SEED
+from memkit.common.job_folder import OWN_SEED
 from memkit.compat import dispatcher, patches
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.modules import own_parameters

@@ -1,15 +1,14 @@
 """Finds a process's modules and optimizers, and the addresses of the tensors that they hold."""
 
-import gc
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from memkit.common.collector import instances_of
 from memkit.compat.modules import is_constructed, own_buffers, own_children, own_parameters
 from memkit.probes.events import (
     UpdateStarted,
@@ -51,7 +50,7 @@ class Owners:
     def search(self) -> None:
         """Looks through all objects, so that a module is named from the outermost that has it."""
         self._may_search = False
-        found = _instances_of(nn.Module, torch.optim.Optimizer)
+        found = instances_of(nn.Module, torch.optim.Optimizer)
         self._optimizers.update(o for o in found if not isinstance(o, nn.Module))
         every = [m for m in found if isinstance(m, nn.Module) and is_constructed(m)]
         inner = {id(child) for module in every for child in own_children(module).values()}
@@ -143,15 +142,3 @@ class Owners:
             for _, tensor in table_of(module).items()  # a scripted module's lacks `values`
             if tensor is not None
         ]
-
-
-def _instances_of(*bases: type) -> list[Any]:
-    """By type, since `isinstance` would wake lazy objects. There are a million, so no Python runs
-    for each."""
-    kinds, waiting = set(), list(bases)
-    while waiting:
-        if id(kind := waiting.pop()) not in kinds:
-            kinds.add(id(kind))
-            waiting += type.__subclasses__(kind)
-    objects = gc.get_objects()
-    return list(compress(objects, map(kinds.__contains__, map(id, map(type, objects)))))

@@ -22,7 +22,7 @@ from memkit.backends.extensions import wait_for_builds
 from memkit.backends.selection import Backend
 from memkit.common.job_folder import JOB_VARIABLE, JobFolder, write_pickle
 from memkit.common.processes import kill_tree
-from memkit.common.words import printable
+from memkit.common.words import printable, say
 from memkit.common.writing import is_disk_full
 from memkit.integrations import Holds, offer_of
 from memkit.records.command import ANY_HOST, Command
@@ -201,7 +201,7 @@ class Execution:
     def _make_policy(self, variables: dict[str, str]) -> Policy:
         job, command = self._job, self._job.script.command
         for sentence in holding_back.clear_killed_runs():
-            print(f"memkit: {printable(sentence)}", file=sys.stderr, flush=True)
+            say(printable(sentence))
         for folder in (allowed := allowed_folders(job)):
             folder.mkdir(parents=True, exist_ok=True)  # only one that exists can be left out
         journal, lock = holding_back.new_journal()

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import memkit
-from memkit.backends.extensions import find_cxx
+from memkit.backends.extensions import OPERATOR_LOG, find_cxx
 from memkit.backends.null.build import RUNTIME, ensure_built
 from memkit.backends.null.values.shortcut import SHORTCUT
+from memkit.compat import profiler
 from tests.conftest import ROOT, ok
 
 BUILD = "from memkit.backends.null.build import ensure_built; print(ensure_built())"
@@ -55,6 +56,24 @@ def test_without_a_cxx_compiler_the_figures_are_the_same(null, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_cpus_events_are_the_same_when_read_natively(on_device):
+    def both_ways(device):
+        def changes():
+            profiler.start_recording_cpu_memory()
+            (torch.ones(8, 100, requires_grad=True) @ torch.ones(100, 3)).sum().backward()
+            return profiler.stop_recording_cpu_memory()
+
+        plain = changes()
+        profiler.read_events_with(OPERATOR_LOG.load())
+        return plain, changes()
+
+    if find_cxx() is None:
+        pytest.skip("there is no C++ compiler")
+    plain, native = on_device(both_ways)
+    assert plain == native and {3200, -3200} <= set(native)
+
+
+@pytest.mark.slow
 def test_a_damaged_cache_is_built_again(cache):
     library = ensure_built() / RUNTIME
     size = library.stat().st_size
@@ -98,6 +117,7 @@ def test_a_shortcut_that_was_cut_short_is_built_again(cache, tmp_path, monkeypat
     cache.mkdir()
     os.truncate(SHORTCUT.ensure_built(), 9)
     assert SHORTCUT.ensure_built().read_text() == "the whole library\n"
+    assert SHORTCUT.load() is None and "cannot be loaded" in SHORTCUT.why_not_built()
 
 
 def test_the_shortcut_is_loaded_and_takes_calls_past_python(on_null):

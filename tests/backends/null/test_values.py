@@ -29,7 +29,15 @@ def gradient(x):
     return x.grad
 
 
+def zeros_over_pages(x):
+    """Whole pages are given back. Their neighbours, and the parts of others, must be right too."""
+    row = torch.arange(1, 9001, device=x.device)
+    row[3:2001].zero_(), row[2050:2070].zero_(), row[4001:7003].mul_(0)
+    return row
+
+
 EXPRESSIONS = {
+    "zeros": zeros_over_pages,
     "numbers": lambda x: (x * 2 + 1) / 4 - (3 - x) % 2 + 2**x,
     "half": lambda x: x.half() * 0.1,
     "views": in_place_through_views,
