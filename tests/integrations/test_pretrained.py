@@ -194,7 +194,9 @@ def test_a_configs_dtype_may_be_that_of_its_parts(config, dtype):
 
 
 SPILLING = """
-import transformers
+import psutil, transformers
+roomy = psutil.virtual_memory()._replace(available=2**40)
+psutil.virtual_memory = lambda: roomy  # else what this host has no room for goes to its disk
 transformers.LlamaConfig(dtype="float32").save_pretrained("model")
 transformers.AutoModelForCausalLM.from_pretrained("model", device_map="auto")
 """

@@ -9,12 +9,11 @@ import torch
 import memkit
 from memkit import Case
 from memkit.catalog.optimizers import OPTIMIZERS
-from memkit.compat.allocator import take_snapshot
+from memkit.compat.allocator import restart_history, take_snapshot
 from memkit.run.pickling import pickle_workload
 from memkit.run.runs import run_job
 from memkit.worker.protocol import Job, Loop
 from memkit.workloads.cases import build_step
-from tests.compat.private import record_history
 from tests.conftest import ok
 
 MIB = 2**20
@@ -122,15 +121,14 @@ def requests_of_each_step(case, device):
     """How many kinds of step there are from the recipe's `steps_alike_from` on, in 20 steps."""
     torch.compile = lambda function, **_: function  # a compiled graph has no branches of its own
     step, kinds = build_step(case, device), set()
-    record_history()
     for number in range(1, 21):
-        before = len(take_snapshot()["device_traces"][0])
+        restart_history(10**6, context=None)
         step()
-        events = take_snapshot()["device_traces"][0][before:]
+        events = take_snapshot()["device_traces"][0]
         if number >= OPTIMIZERS[case.optimizer].steps_alike_from:
             wanted = ("alloc", "free_requested")
             kinds.add(tuple((e["action"], e["size"]) for e in events if e["action"] in wanted))
-    return lambda: {"kinds": len(kinds)}
+    return lambda: {"kinds": len(kinds - {()})}
 
 
 @pytest.mark.slow

@@ -423,7 +423,8 @@ class AttributionRecorder:
             self._live[address].kind = "library_workspace"
 
     def _allocated_addresses(self) -> set[int]:
-        return {block["address"] for block in allocated_blocks(self._take_snapshot()["segments"])}
+        segments = allocator.take_segments(self._device.index)
+        return {block["address"] for block in allocated_blocks(segments)}
 
     @_never_fails_the_run
     def _enter_module(self, module: nn.Module, args: Any, outermost: bool) -> str:

@@ -208,8 +208,9 @@ def replay(
                 if label := entry.get("user_metadata"):
                     gone.release_note = origin_of([label]).note
                 changes.append((gone, False))
-            elif action == "free_completed" and sizes.rounded(size) > LARGEST_SMALL:
-                free.remove(address)  # it can be used again
+            elif action == "free_completed":
+                if size > LARGEST_SMALL:  # rounding takes no smaller one past that
+                    free.remove(address)  # it can be used again
             elif action == "segment_alloc":
                 free.add(address + size)
             elif action == "segment_free":
