@@ -44,7 +44,7 @@ class Observer:
         self, events: Events, enter_inference: Callable[[str | None], None] = lambda _: None
     ) -> None:
         self._enter_inference = enter_inference
-        self.is_active = True  # it stays subscribed, since compiled code would be compiled again
+        self._is_active = True
         self._in_backward = False  # checkpointing calls modules in there
         self._kinds: set[type] = set()
         self._trained: set[int] = set()  # modules that ran with gradients on, by id
@@ -62,16 +62,20 @@ class Observer:
         self._autocast: str | None = None
         self._savings: set[Change] = set()
         self._lengths: Counter[int] = Counter()
-        self._subscription = events.subscribe(
-            {
-                ModuleEntered: self._enter,
-                ModuleLeft: self._leave,
-                BackwardStarted: self._note_backward,
-                BackwardEnded: self._note_backward,
-                UpdateEnded: self._note_optimizer,
-                BatchLoaded: self._note_lengths,
-            }
-        )
+        self._calls = events.subscribe({ModuleEntered: self._enter, ModuleLeft: self._leave})
+        readers: dict[type, Callable[[Any], object]] = {
+            BackwardStarted: self._note_backward,
+            BackwardEnded: self._note_backward,
+            UpdateEnded: self._note_optimizer,
+            BatchLoaded: self._note_lengths,
+        }
+        self._subscription = events.subscribe(readers)
+
+    def stop_watching_calls(self, keeps_hooks: bool) -> None:
+        """Compiled code would be compiled again if the hooks on modules went."""
+        self._is_active = False
+        if not keeps_hooks:
+            self._calls.close()
 
     def end_step(self) -> None:
         for module, inputs in self._inputs.items():
@@ -91,6 +95,7 @@ class Observer:
         return sorted(self._sizes, key=self._sizes.__getitem__, reverse=True)[:_MOST_INPUTS]
 
     def finish(self) -> Observed:
+        self._calls.close()
         self._subscription.close()
         return self.so_far()
 
@@ -128,7 +133,7 @@ class Observer:
     def _enter(self, call: ModuleEntered) -> None:
         if self._in_backward and call.with_gradients:
             self._savings.add(Change.CHECKPOINTING)
-        if self._in_backward or not (self.is_active and call.is_a_models):
+        if self._in_backward or not (self._is_active and call.is_a_models):
             return
         if type(call.module) not in self._kinds:
             self._note_kind(call.module)
@@ -154,7 +159,7 @@ class Observer:
         return EVALUATION
 
     def _leave(self, call: ModuleLeft) -> None:
-        if not (call.is_outermost and self.is_active and call.is_a_models):
+        if not (call.is_outermost and self._is_active and call.is_a_models):
             return
         given = shapes_of(call.args, call.kwargs)[:MOST_TENSORS]
         if given and call.with_gradients:

@@ -16,6 +16,7 @@ from memkit.backends.devices import Device
 from memkit.backends.null.host_optimizers import skip_arithmetic_of_host_optimizers
 from memkit.catalog.models import is_a_function
 from memkit.catalog.optimizers import find_recipe
+from memkit.compat.compiler import compiled_anything
 from memkit.probes.observer import Observer
 from memkit.records.case import Case
 from memkit.worker.protocol import Loop
@@ -57,8 +58,8 @@ def _count_memory(session: Session, loop: Loop) -> None:
             may_end_early = False
         session.note_metrics(metrics)
         _end_step(session, loop, may_end_early)
-        if session.observer:
-            session.observer.is_active = session.finished_steps < _OBSERVED_STEPS
+        if session.observer and session.finished_steps == _OBSERVED_STEPS:
+            session.observer.stop_watching_calls(keeps_hooks=compiled_anything())
     session.stop_counting()
 
 

@@ -135,8 +135,17 @@ template <class Values> auto last(const Values &values, size_t count) {
     return c10::ArrayRef<c10::IValue>(values.data() + values.size() - count, count);
 }
 
+/* Many inner calls are these, which launch nothing. Leaving them out only saves time. */
+bool is_bookkeeping(std::string_view name) {
+    static constexpr std::string_view names[] = {
+        "aten::as_strided", "aten::empty", "aten::empty_strided", "aten::empty_like", "aten::t",
+        "aten::transpose", "aten::view", "aten::expand", "aten::result_type"};
+    return std::find(std::begin(names), std::end(names), name) != std::end(names);
+}
+
 std::unique_ptr<at::ObserverContext> begin_call(const at::RecordFunction &function) {
-    if (!is_on || !function.operator_name()) return nullptr; /* autograd names its nodes so too */
+    if (!is_on || (innermost && is_bookkeeping(function.name()))) return nullptr;
+    if (!function.operator_name()) return nullptr; /* autograd names its nodes so too */
     auto call = std::make_unique<Call>();
     call->words.reserve(64);
     /* An operator's names stay where they are. */
