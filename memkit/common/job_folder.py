@@ -17,6 +17,8 @@ JOB_VARIABLE = "MEMKIT_JOB"  # the folder, for a process that memkit did not sta
 KEPT_PREFIX = "MEMKIT_KEEP_ON_"
 PATH_VARIABLE = "MEMKIT_PATH"  # the caller's Python, and then the folders that it had added
 OWN_SEED = 0  # of a measured process's generators, until the workload seeds them
+# For torch in a command. Its generator reads 32 bits, so this is that seed, but no script's own.
+UNSEEDED = OWN_SEED + 2**32
 _KEPT_OUTPUT = 64 * 1024
 
 

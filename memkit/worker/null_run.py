@@ -15,7 +15,7 @@ from memkit.backends.null.host_optimizers import (
 )
 from memkit.backends.null.host_weights import HostWeights
 from memkit.backends.null.runtime import provide_cards, take_the_cards
-from memkit.common.job_folder import JobFolder
+from memkit.common.job_folder import OWN_SEED, UNSEEDED, JobFolder
 from memkit.common.sizes import MIB
 from memkit.compat import patches
 from memkit.compat.cuda import when_cuda_starts
@@ -52,7 +52,7 @@ class FunctionOnNull:
     def building_on_host(self) -> Iterator[None]:
         """Around the set-up of a Case whose model an ordinary constructor makes, on the host."""
         self._host_weights = self._host_weights or HostWeights(
-            self._device.runtime, self._events, self._note_zeros
+            self._device.runtime, self._events, self._note_zeros, OWN_SEED
         )
         yield
         # Or the constructor's copy would hide what offload costs.
@@ -71,7 +71,11 @@ class CommandOnNull:
         self.stand_ins = None if real_weights else folder.stand_ins
         self._has_skipped_a_file = self._has_made_up_weights = False
         self._mapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._host = None if real_weights else HostWeights(device.runtime, events, self._note_zeros)
+        self._host = (
+            None
+            if real_weights
+            else HostWeights(device.runtime, events, self._note_zeros, UNSEEDED)
+        )
         if not real_weights:
             skip_arithmetic_of_host_optimizers(events, has_offloaded_gradients)
         self._log.on_stand_in_file = self.note_unread_file

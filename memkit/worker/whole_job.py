@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from memkit.backends.null.values import made_up
-from memkit.common.job_folder import OWN_SEED, JobFolder
+from memkit.common.job_folder import UNSEEDED, JobFolder
 from memkit.compat.autograd import in_place_changes
 from memkit.distributed import ranks
 from memkit.distributed.batches import LargestBatches
@@ -66,7 +66,7 @@ class WholeJob:
     def open(self) -> None:
         """After the Session."""
         if ranks.wants_seeds():
-            torch.default_generator.manual_seed(OWN_SEED)
+            torch.default_generator.manual_seed(UNSEEDED)
         if self._session.null:
             log, events = self._session.null.log, self._session.events
             self._choices = ChoiceWatch(log, not self._script.is_plain, lambda: events.is_in_a_call)

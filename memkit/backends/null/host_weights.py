@@ -21,7 +21,6 @@ from memkit.backends.null.runtime import Runtime
 from memkit.backends.null.values.made_up import is_weight
 from memkit.backends.null.values.signature import Signature
 from memkit.backends.null.values.store import extent, has_gaps, is_small
-from memkit.common.job_folder import OWN_SEED
 from memkit.compat import dispatcher, patches
 from memkit.compat.compiler import hide_from_compiler
 from memkit.compat.modules import own_parameters
@@ -51,8 +50,11 @@ _ARITHMETIC = {
 class HostWeights:
     """In force for as long as this object is kept."""
 
-    def __init__(self, runtime: Runtime, events: Events, on_skip: Callable[[], None]) -> None:
-        self._runtime, self._on_skip = runtime, on_skip
+    def __init__(
+        self, runtime: Runtime, events: Events, on_skip: Callable[[], None], own_seed: int
+    ) -> None:
+        """`own_seed` is the one that memkit has given to the host's generator."""
+        self._runtime, self._on_skip, self._own_seed = runtime, on_skip, own_seed
         shortcuts: dict[dispatcher.Operator, Shortcut] = {
             _aten.uniform_.default: partial(self._draw, _aten.uniform_.default),
             _aten.normal_.default: partial(self._draw, _aten.normal_.default),
@@ -183,7 +185,7 @@ class HostWeights:
         elif self._leave_undrawn(tensor):
             # Only the values can say how often it draws. That takes as long as in a real run, and
             # is of no use under memkit's own seed, which a real run does not have.
-            if (generator or torch.default_generator).initial_seed() != OWN_SEED:
+            if (generator or torch.default_generator).initial_seed() != self._own_seed:
                 self._draw_and_drop(lambda scratch: draw(scratch, *numbers, generator), tensor)
             return tensor
         return draw(tensor, *numbers, generator=generator)

@@ -7,7 +7,7 @@ pytestmark = [pytest.mark.usefixtures("null"), pytest.mark.slow]
 SEEDED = """
 import torch
 from torch import nn
-torch.manual_seed(7)
+torch.manual_seed(0)  # which is also what memkit starts with
 own = torch.Generator().manual_seed(1)
 def weight(*shape, **options):
     return nn.Parameter(torch.empty(*shape, **options))
