@@ -34,7 +34,8 @@ def describe_card(gpu: GpuProfile, binary: int) -> str:
     fields = (
         *(gpu.sm, binary, gpu.multiprocessors, limits.threads, limits.blocks),
         *(limits.shared_per_block_kib * KIB, limits.shared_kib * KIB, gpu.l2_cache),
-        *(gpu.memory, gpu.context, int(bool(gpu.rates and gpu.rates.peer_bandwidth)), gpu.name),
+        *(gpu.memory, gpu.context, int(bool(gpu.rates and gpu.rates.peer_bandwidth))),
+        *(gpu.rates.memory_bandwidth if gpu.rates else 0, gpu.name),
     )
     return " ".join(map(str, fields))
 

@@ -34,7 +34,7 @@ STARTUP_FOLDER = _WORKER_PACKAGE / "startup"
 
 
 # Its number rises whenever memkit changes what Inductor compiles, as null/timings.py does.
-COMPILER_CACHE = "null-inductor-2"
+COMPILER_CACHE = "null-inductor-3"
 
 _REMOTE_CACHES = ("AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE", "FX_GRAPH")
 

@@ -8,7 +8,7 @@ import torch
 import memkit
 from memkit.catalog.gpus import find_gpu, gpu_profiles
 from tests.compat.private import foreach_add_
-from tests.conftest import ok
+from tests.conftest import needs_torch, ok
 
 MIB, GIB = 2**20, 2**30
 
@@ -42,6 +42,18 @@ def test_torch_sees_the_profile_and_can_attend_and_sort_on_it(on_null, card):
         card.memory - card.context,
     )
     assert on_null(run, gpu=card.key) == expected
+
+
+@pytest.mark.parametrize("gpu", ["t4", "h100"])
+@needs_torch((2, 11), "a card's properties have no clock")
+def test_the_memorys_clock_and_bus_give_the_cards_bandwidth(on_null, gpu):
+    """transformers decides by it whether a few tokens get copies of their experts."""
+
+    def bandwidth(device):
+        seen = torch.cuda.get_device_properties(device)
+        return 2 * seen.memory_clock_rate * 1000 * seen.memory_bus_width / 8
+
+    assert on_null(bandwidth, gpu) == pytest.approx(find_gpu(gpu).rates.memory_bandwidth, rel=1e-5)
 
 
 def test_the_card_is_full_exactly_where_its_context_begins(null):

@@ -15,11 +15,11 @@ static listener *note_listener;
  * use, so that workers forked from one server can each play another. */
 static void read_profile(void) {
     const char *text = getenv("MEMKIT_NULL_DEVICE");
-    if (!text || sscanf(text, "%d %d %d %d %d %zu %zu %zu %zu %zu %d %127[^\n]", &card.capability,
+    if (!text || sscanf(text, "%d %d %d %d %d %zu %zu %zu %zu %zu %d %zu %127[^\n]", &card.capability,
                         &card.binary, &card.multiprocessors, &card.threads_per_multiprocessor,
                         &card.blocks_per_multiprocessor, &card.shared_per_block,
                         &card.shared_per_multiprocessor, &card.l2_cache, &card.memory,
-                        &card.context, &card.has_nvlink, card.name) != 12) {
+                        &card.context, &card.has_nvlink, &card.memory_bandwidth, card.name) != 13) {
         null_refuse_if_in_a_job();
         fputs("memkit: CUDA was used before the null device was given a GPU profile\n", stderr);
         abort();
@@ -87,6 +87,15 @@ cudaError_t cudaGetDeviceCount(int *count) {
 cudaError_t cudaDriverGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaRuntimeGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
 
+/* Libraries work out the bandwidth from a clock in kHz and a bus, and choose kernels by it, as
+ * transformers does for experts. Only that product is the card's own. */
+enum { BUS_BITS = 4096 };
+
+static int memory_clock(void) {
+    size_t kilohertz = null_profile()->memory_bandwidth / (2 * 1000 * BUS_BITS / 8);
+    return kilohertz ? kilohertz : 1; /* callers divide by it */
+}
+
 /* The limits written as numbers are the same on every card since compute capability 7.0. */
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
     if (!exists(device)) return null_fail(cudaErrorInvalidDevice);
@@ -112,7 +121,10 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
         .maxGridSize = {INT32_MAX, 65535, 65535},
         .memPitch = INT32_MAX,
         .textureAlignment = 512,
-        .memoryBusWidth = 1,
+        .memoryBusWidth = BUS_BITS,
+#if CUDART_VERSION < 13000
+        .memoryClockRate = memory_clock(),
+#endif
         .uuid = {{device}},
         .canMapHostMemory = 1,
         .concurrentKernels = 1,
@@ -157,9 +169,8 @@ cudaError_t cudaDeviceGetAttribute(int *out, enum cudaDeviceAttr attribute, int 
         FROM(CooperativeLaunch, p.cooperativeLaunch);
         FROM(ManagedMemory, p.managedMemory);
         FROM(UnifiedAddressing, p.unifiedAddressing);
-        /* Speeds mean nothing here, but callers divide by them. */
-        FROM(ClockRate, 1);
-        FROM(MemoryClockRate, 1);
+        FROM(ClockRate, 1); /* it means nothing here, but callers divide by it */
+        FROM(MemoryClockRate, memory_clock());
         FROM(GlobalMemoryBusWidth, p.memoryBusWidth);
     default: /* The rest are mostly optional features, and the card has none of them. */
         return *out = 0, cudaSuccess;

@@ -23,6 +23,7 @@ struct profile {
     size_t memory;
     size_t context; /* part of memory, charged before any allocation */
     int has_nvlink;
+    size_t memory_bandwidth; /* bytes a second; 0 if it is not known */
     char name[128];
 };
 INTERNAL const struct profile *null_profile(void);
