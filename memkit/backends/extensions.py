@@ -1,4 +1,4 @@
-"""Builds and loads memkit's C++ files, each of which is optional, for the installed torch."""
+"""Builds and loads memkit's C++, which is optional, for the installed torch."""
 
 import ctypes
 import hashlib
@@ -34,7 +34,7 @@ class Extension:
     source: Path
     purpose: str  # follows "compiling"
     without_it: str
-    headers: tuple[Path, ...] = ()
+    included: tuple[Path, ...]
 
     def start_building(self) -> None:
         """Beside whatever else is compiled or imported. `load` waits for it, in any process."""
@@ -81,7 +81,7 @@ class Extension:
         if (compiler := find_cxx()) is None:
             return None
         torch = installed_torch()
-        recipe = [self.source, *self.headers, torch.folder / "version.py"]
+        recipe = [self.source, *self.included, torch.folder / "version.py"]
         text = b"".join(path.read_bytes() for path in recipe) + str(compiler).encode()
         digest = hashlib.sha256(text).hexdigest()[:16]
         return cache_root() / f"{self.source.stem}-{torch.version}-{digest}.so"
@@ -113,8 +113,10 @@ def _is_due(library: Path) -> bool:
     return not (is_intact(library) or library.with_suffix(".log").exists())
 
 
-OPERATOR_LOG = Extension(
-    Path(__file__).with_name("csrc") / "operator_log.cpp",
-    "the counter of work",
+_OWN, _NULL = Path(__file__).with_name("csrc"), Path(__file__).with_name("null") / "csrc"
+EXTENSION = Extension(
+    _OWN / "extension.cpp",
+    "the C++ extension",
     "a step's work is not counted, nor its time estimated",
+    (_OWN / "operator_log.cpp", _NULL / "shortcut.cpp", _NULL / "null.h"),
 )

@@ -17,11 +17,10 @@ from memkit.backends.capabilities import (
     takes_a_gpu_name,
 )
 from memkit.backends.cards import Card, find_cards
-from memkit.backends.extensions import OPERATOR_LOG
+from memkit.backends.extensions import EXTENSION
 from memkit.backends.installed import installed_torch
 from memkit.backends.null.build import ensure_built
 from memkit.backends.null.toolchain import find_toolchain
-from memkit.backends.null.values.shortcut import SHORTCUT
 from memkit.catalog.gpus import DEFAULT_GPU, GpuProfile, find_gpu
 from memkit.common.errors import BackendUnavailableError
 from memkit.common.sizes import GIB
@@ -119,8 +118,7 @@ def _open_null(profile: GpuProfile) -> Backend:
         )
     node_bandwidth()  # so that a bad setting is refused before the run, and not after it
     find_toolchain()  # if it is not there, nothing is worth compiling
-    for extension in (OPERATOR_LOG, SHORTCUT):
-        extension.start_building()
+    EXTENSION.start_building()
     return Backend(
         "null",
         gpu_name=profile.key,

@@ -5,9 +5,8 @@ import platform
 
 from memkit._version import __version__
 from memkit.backends.capabilities import CAPABILITIES
-from memkit.backends.extensions import OPERATOR_LOG, Extension
+from memkit.backends.extensions import EXTENSION
 from memkit.backends.installed import installed_torch, installed_version, library_versions
-from memkit.backends.null.values.shortcut import SHORTCUT
 from memkit.backends.selection import select_backend
 from memkit.catalog.gpus import DEFAULT_GPU
 from memkit.common.errors import BackendUnavailableError
@@ -45,9 +44,9 @@ def run(options: argparse.Namespace) -> int:
             _say(library.name, f"{version} (tested: {library.tested}){describe_patches(library)}")
     working = [can for name, can in CAPABILITIES.items() if _try(name)]
     if any(can.plays_cards for can in working):
-        _say("C++ shortcut", _describe(SHORTCUT))
         _say("sandbox", describe_protection(select_backend(gpu=DEFAULT_GPU)))
-    _say("work counter", _describe(OPERATOR_LOG))
+    is_built = EXTENSION.ensure_built() is not None
+    _say("C++ extension", "built" if is_built else f"not built: {EXTENSION.why_not_built()}")
     _say("auto", f"selects {select_backend().name}")
     return 0 if any(can.measures_vram for can in working) else 1
 
@@ -63,10 +62,6 @@ def describe_patches(library: Library) -> str:
         + ("; a run that needs it stops" if miss.patch.is_required else "")
         for miss in misses
     )
-
-
-def _describe(extension: Extension) -> str:
-    return "built" if extension.ensure_built() else f"not built: {extension.why_not_built()}"
 
 
 def _try(name: str) -> bool:

@@ -21,7 +21,7 @@ import torch
 import trustme
 
 from memkit.backends.devices import Device
-from memkit.backends.extensions import OPERATOR_LOG
+from memkit.backends.extensions import EXTENSION
 from memkit.backends.null.device import NullDevice
 from memkit.common.job_folder import OWN_SEED, JobFolder, read_pickle
 from memkit.common.processes import detach_from_siblings, end_process
@@ -45,7 +45,7 @@ def prepare(backend: str) -> Device:
     device = process_device(backend)
     if isinstance(device, NullDevice):
         load_cudnn()
-    OPERATOR_LOG.load()  # here, so that waiting for it takes nothing from a timeout
+    EXTENSION.load()  # here, so that waiting for it takes nothing from a timeout
     return device
 
 

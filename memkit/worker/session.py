@@ -16,7 +16,7 @@ import torch
 
 from memkit.backends.capabilities import capabilities_of
 from memkit.backends.devices import CpuDevice, CudaDevice, Device
-from memkit.backends.extensions import OPERATOR_LOG
+from memkit.backends.extensions import EXTENSION
 from memkit.backends.installed import allocator_settings, imported_versions
 from memkit.backends.null.device import NullDevice
 from memkit.common.errors import UnsupportedError, own_failure
@@ -185,13 +185,13 @@ class Session:
             end_events = self.null.runtime.end_events
             self.events.subscribe({WorkSkipped: lambda _: end_events()})
         self.peak_watch = self._recording.peak_watch
-        if self.job.count_work and (log := OPERATOR_LOG.load()):
+        if self.job.count_work and (log := EXTENSION.load()):
             profiler.read_events_with(log)
             self.work = WorkCounter(log, self.device.torch_device)
             if self.null:
                 self.null.runtime.log_waits(log.memkit_log_add)
         elif self.job.count_work:
-            missing = [Caveat(CaveatKind.NO_WORK, OPERATOR_LOG.why_not_built())]
+            missing = [Caveat(CaveatKind.NO_WORK, EXTENSION.why_not_built())]
             self._caveat_sources.append(lambda: missing)
         self.device.watch_for_oom(self._describe_oom)
         self._start_clock()

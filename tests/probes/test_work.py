@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import memkit
 from memkit import Case
-from memkit.backends.extensions import OPERATOR_LOG, find_cxx
+from memkit.backends.extensions import EXTENSION, find_cxx
 from memkit.backends.selection import select_backend
 from memkit.catalog.models import PRESETS
 from memkit.probes.work.counter import WorkCounter
@@ -203,7 +203,7 @@ def test_a_call_that_began_in_an_earlier_log_is_left_out(on_null):
             restarted.wait()
             return x
 
-        counter, x = WorkCounter(OPERATOR_LOG.load(), device), torch.ones(4)
+        counter, x = WorkCounter(EXTENSION.load(), device), torch.ones(4)
         counter.start()
         (loader := threading.Thread(target=slow, args=(x,))).start()
         began.wait()

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 import memkit.worker
-from memkit.backends.extensions import OPERATOR_LOG
+from memkit.backends.extensions import EXTENSION
 from memkit.backends.installed import installed_torch
 from memkit.backends.null.build import NVML, PROGRAMS, RUNTIME
 from memkit.backends.null.runtime import (
@@ -41,7 +41,7 @@ _REMOTE_CACHES = ("AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE", "FX_GRAPH")
 
 def worker_variables(backend: Backend, inherited: Mapping[str, str]) -> dict[str, str]:
     """`inherited` is the caller's own environment."""
-    OPERATOR_LOG.start_building()
+    EXTENSION.start_building()
     variables = {k: v for k, v in inherited.items() if k not in _VOLATILE_VARIABLES}
     # The order of a set of strings can decide the order of allocations.
     variables.setdefault("PYTHONHASHSEED", "0")

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import memkit
-from memkit.backends.extensions import OPERATOR_LOG, find_cxx
+from memkit.backends.extensions import EXTENSION, find_cxx
 from memkit.backends.null.build import RUNTIME, ensure_built
-from memkit.backends.null.values.shortcut import SHORTCUT
 from memkit.compat import profiler
 from tests.conftest import ROOT, ok
 
@@ -64,7 +63,7 @@ def test_the_cpus_events_are_the_same_when_read_natively(on_device):
             return profiler.stop_recording_cpu_memory()
 
         plain = changes()
-        profiler.read_events_with(OPERATOR_LOG.load())
+        profiler.read_events_with(EXTENSION.load())
         return plain, changes()
 
     if find_cxx() is None:
@@ -105,19 +104,19 @@ def test_a_full_disk_is_named_and_not_remembered(cache, tmp_path, monkeypatch, c
     monkeypatch.setenv("CXX", str(compiler))
     with pytest.raises(memkit.BackendUnavailableError, match=r"is full; .* MEMKIT_CACHE_DIR"):
         ensure_built()
-    assert SHORTCUT.ensure_built() is None and "is full" in capsys.readouterr().err
+    assert EXTENSION.ensure_built() is None and "is full" in capsys.readouterr().err
     assert [name for name in os.listdir(cache) if not name.endswith(".lock")] == []
 
 
-def test_a_shortcut_that_was_cut_short_is_built_again(cache, tmp_path, monkeypatch):
+def test_an_extension_that_was_cut_short_is_built_again(cache, tmp_path, monkeypatch):
     compiler = tmp_path / "quick-c++"
     compiler.write_text('#!/bin/sh\nfor last; do :; done\necho "the whole library" > "$last"')
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     cache.mkdir()
-    os.truncate(SHORTCUT.ensure_built(), 9)
-    assert SHORTCUT.ensure_built().read_text() == "the whole library\n"
-    assert SHORTCUT.load() is None and "cannot be loaded" in SHORTCUT.why_not_built()
+    os.truncate(EXTENSION.ensure_built(), 9)
+    assert EXTENSION.ensure_built().read_text() == "the whole library\n"
+    assert EXTENSION.load() is None and "cannot be loaded" in EXTENSION.why_not_built()
 
 
 def test_the_shortcut_is_loaded_and_takes_calls_past_python(on_null):

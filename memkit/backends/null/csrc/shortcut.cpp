@@ -11,6 +11,15 @@
 extern "C" {
 #include "null.h"
 }
+/* Other backends load this without the null device, and call nothing in this file. */
+#pragma weak memkit_null_certainty
+#pragma weak memkit_null_enter_operator
+#pragma weak memkit_null_enter_own_work
+#pragma weak memkit_null_has_room
+#pragma weak memkit_null_is_in_a_range
+#pragma weak memkit_null_recipe
+#pragma weak memkit_null_set_certainty
+#pragma weak memkit_null_set_zero
 
 namespace {
 

@@ -2,16 +2,11 @@
 
 import ctypes
 
-from memkit.backends.extensions import Extension
-from memkit.backends.null.build import SOURCES
-
-SHORTCUT = Extension(
-    SOURCES / "shortcut.cpp", "a shortcut", "null runs are slower", (SOURCES / "null.h",)
-)
+from memkit.backends.extensions import EXTENSION
 
 
 def load_shortcut() -> ctypes.PyDLL | None:
-    if (library := SHORTCUT.load()) is None:
+    if (library := EXTENSION.load()) is None:
         return None
     text, bits, count = ctypes.c_char_p, ctypes.c_uint64, ctypes.c_int64
     library.memkit_shortcut_prepare.argtypes = text, text, bits, bits, count, ctypes.c_bool
