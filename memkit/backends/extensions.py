@@ -118,5 +118,5 @@ EXTENSION = Extension(
     _OWN / "extension.cpp",
     "the C++ extension",
     "a step's work is not counted, nor its time estimated",
-    (_OWN / "operator_log.cpp", _NULL / "shortcut.cpp", _NULL / "null.h"),
+    (_OWN / "operator_log.cpp", _OWN / "cpu_events.cpp", _NULL / "shortcut.cpp", _NULL / "null.h"),
 )

@@ -13,10 +13,10 @@ _observers = threading.Event()
 _stop_natively: Any = None
 
 
-def read_events_with(log: ctypes.PyDLL) -> None:
-    """That is backends/csrc/operator_log.cpp, which is several times as fast."""
+def read_events_with(extension: ctypes.PyDLL) -> None:
+    """It has backends/csrc/cpu_events.cpp, which is several times as fast."""
     global _stop_natively
-    _stop_natively = log.memkit_stop_recording_cpu_memory
+    _stop_natively = extension.memkit_stop_recording_cpu_memory
     _stop_natively.restype = ctypes.POINTER(ctypes.c_int64)
 
 

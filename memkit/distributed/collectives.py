@@ -121,12 +121,10 @@ class Collectives:
         size = self._check(group, [output, own]).size()
         _check_size(own, output, size)
         source = _flat(own)  # often a part of the output itself
-        parts = _flat(output).view(size, own.numel())
-        has_no_values = (
-            self._communication.is_played and own.is_cuda and len(source) > MOST_INTEGERS
-        )
-        for part in () if has_no_values else parts:
-            part.copy_(source)
+        is_on_null = self._communication.is_played and own.is_cuda
+        if not is_on_null or len(source) <= MOST_INTEGERS:  # it keeps no values of a larger one
+            for part in _flat(output).view(size, own.numel()):
+                part.copy_(source)
         self._mark_as_made_up(output)
         return [output], []
 

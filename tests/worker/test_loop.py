@@ -128,7 +128,8 @@ def requests_of_each_step(case, device):
         if number >= OPTIMIZERS[case.optimizer].steps_alike_from:
             wanted = ("alloc", "free_requested")
             kinds.add(tuple((e["action"], e["size"]) for e in events if e["action"] in wanted))
-    return lambda: {"kinds": len(kinds - {()})}
+    assert all(kinds), "a step has no history"
+    return lambda: {"kinds": len(kinds)}
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <dlfcn.h>
 #include <pthread.h>
-#include <torch/csrc/autograd/profiler_legacy.h>
 
 #include <algorithm>
 #include <atomic>
@@ -210,25 +209,4 @@ extern "C" const char *memkit_log_stop(void) {
     const int64_t *order = the_log.outermost.data();
     the_log.text = "[[" + the_log.lines + "]," + numbers_text(order, the_log.outermost.size()) + "]";
     return the_log.text.c_str();
-}
-
-/* Does what `stop_recording_cpu_memory` in compat/profiler.py does, with no object for each event. */
-extern "C" const int64_t *memkit_stop_recording_cpu_memory(size_t *count) {
-    static thread_local Words changes;
-    std::vector<std::pair<double, int64_t>> events; /* the time, and the bytes */
-    size_t threads = 0;
-    try {
-        for (const auto &thread : torch::autograd::profiler::disableProfilerLegacy()) {
-            threads++;
-            for (const auto &event : thread)
-                if (event.cpuMemoryUsage()) events.emplace_back(event.cpuUs(), event.cpuMemoryUsage());
-        }
-    } catch (const std::exception &) {
-        return nullptr;
-    }
-    auto is_earlier = [](const auto &one, const auto &other) { return one.first < other.first; };
-    if (threads > 1) std::stable_sort(events.begin(), events.end(), is_earlier);
-    changes.assign(1, 0); /* so that it has an address */
-    for (const auto &event : events) changes.push_back(event.second);
-    return *count = events.size(), changes.data() + 1;
 }

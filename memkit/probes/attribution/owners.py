@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -76,10 +75,13 @@ class Owners:
         return not bases.isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
 
     def modules(self) -> list[tuple[nn.Module, str]]:
-        known = list(self._names.values())
-        alive = [(module, name) for ref, name in known if (module := ref()) is not None]
-        if len(alive) < len(known):
-            self._names = {id(module): (weakref.ref(module), name) for module, name in alive}
+        """Forgets those that are gone."""
+        alive = []
+        for key, (reference, name) in list(self._names.items()):
+            if (module := reference()) is None:
+                del self._names[key]
+            else:
+                alive.append((module, name))
         return alive
 
     def parameters(self) -> list[Claim]:
@@ -109,14 +111,13 @@ class Owners:
         """An address on another device is in none of this one's blocks, and does no harm."""
         claims = []
         for tensor, name in tensors:
-            if type(tensor) in _PLAIN:
-                try:
+            try:
+                if type(tensor) in _PLAIN and tensor.layout is torch.strided:
                     claims.append((tensor.data_ptr(), kind, name))
-                    continue
-                except RuntimeError:  # it is sparse
-                    pass
-            with suppress(RuntimeError, ValueError):  # lazy and fake tensors have no address
-                claims += [(part.data_ptr(), kind, name) for part in plain_tensors(tensor)]
+                else:
+                    claims += [(part.data_ptr(), kind, name) for part in plain_tensors(tensor)]
+            except (RuntimeError, ValueError):  # lazy and fake tensors have no address
+                continue
         return claims
 
     def _gradients_of(self, trained: list[tuple[Tensor, str]]) -> list[Claim]:

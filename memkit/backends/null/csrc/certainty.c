@@ -126,16 +126,10 @@ void memkit_null_set_certainty(const void *address, size_t size, int certainty) 
     set_range(address, size, certainty, 0);
 }
 
-/* Whole pages are given back, and then read as zeros. So an optimizer's new state takes no RAM. */
+/* So that an optimizer's new state takes no RAM. */
 void memkit_null_set_zero(char *address, size_t size) {
-    size_t page = getpagesize(), before = -(uintptr_t)address % page;
-    if (before + page > size) {
-        memset(address, 0, size);
-    } else {
-        size_t after = (size - before) % page;
-        return_pages((uintptr_t)address, (uintptr_t)address + size);
-        memset(address, 0, before), memset(address + size - after, 0, after);
-    }
+    bool has_a_whole_page = size >= 2 * (size_t)getpagesize();
+    if (!has_a_whole_page || !null_give_back_as_zeros(address, size)) memset(address, 0, size);
     set_range(address, size, EXACT, 0);
 }
 

@@ -140,4 +140,6 @@ void memkit_null_count_host(int64_t change); /* for what is pinned, or mapped fr
 enum tensor { NO_LARGE_TENSOR, LARGE_TENSOR, LEFT_OUT_WEIGHT };
 INTERNAL enum tensor null_tensor_at(const char *start, size_t size);
 void memkit_null_mark_left_out(const char *start, size_t size);
+/* Its whole pages go back to the system. It must have one. False, with nothing done, if refused. */
+INTERNAL bool null_give_back_as_zeros(char *start, size_t size);
 int memkit_null_is_zero(const char *start, size_t size);

@@ -98,12 +98,15 @@ static bool is_zero(const char *start, size_t size, bool must_be_left_out) {
 int memkit_null_is_zero(const char *start, size_t size) { return is_zero(start, size, false); }
 int memkit_null_is_left_out(const char *start, size_t size) { return is_zero(start, size, true); }
 
-/* Gives its pages back to the system. False, with nothing done, unless it is in a large tensor. */
-int memkit_null_make_zero(char *start, size_t size) {
-    if (size < LARGE_BUFFER || !null_tensor_at(start, size)) return false;
+bool null_give_back_as_zeros(char *start, size_t size) {
     struct pages inner = whole_pages(start, size);
     if (madvise(inner.start, inner.size, MADV_DONTNEED)) return false;
     memset(start, 0, inner.before);
     memset(inner.start + inner.size, 0, inner.after);
     return true;
+}
+
+/* False, with nothing done, unless it is in a large tensor. */
+int memkit_null_make_zero(char *start, size_t size) {
+    return size >= LARGE_BUFFER && null_tensor_at(start, size) && null_give_back_as_zeros(start, size);
 }
